@@ -1,1 +1,69 @@
-//! The commands, one file each.
+//! The commands, one file each: its `Args`, and a `run` that takes them.
+//!
+//! A command writes to standard output with `writeln!` and passes the error up, so that a closed
+//! pipe ends it quietly; `println!` would panic.
+
+mod install_tools;
+mod spelling;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+/// A Kafka-compatible message broker, and the tools to work with it or with any other
+#[derive(Parser)]
+#[command(name = "corelog", bin_name = "corelog", version, infer_long_args = true)]
+enum Command {
+    /// Link the names of Kafka's scripts to this binary
+    InstallTools(install_tools::Args),
+}
+
+/// Kafka's scripts, without their `.sh`, and the command that stands in for each.
+const SCRIPTS: &[(&str, &str)] = &[];
+
+impl Command {
+    fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Command::InstallTools(args) => install_tools::run(args),
+        }
+    }
+}
+
+/// Runs the command that the process's name and arguments ask for.
+pub fn main() -> ExitCode {
+    let words = spelling::standardize(Command::command(), SCRIPTS, std::env::args_os());
+    match Command::parse_from(words).run() {
+        Ok(code) => code,
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            // With standard error closed as well, the exit code is all that can be said.
+            let _ = writeln!(io::stderr(), "corelog: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Whether the reader of our output has gone, as `head` does. The client's errors have no
+/// `io::Error` for a source, so a broken socket is never taken for this.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let cause = error.root_cause().downcast_ref::<io::Error>();
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_consistent_flags() {
+        Command::command().debug_assert();
+    }
+
+    #[test]
+    fn every_script_names_a_command() {
+        for (script, command) in SCRIPTS {
+            assert!(Command::command().find_subcommand(command).is_some(), "{script}");
+        }
+    }
+}
