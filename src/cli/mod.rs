@@ -3,6 +3,7 @@
 //! A command writes to standard output with `writeln!` and passes the error up, so that a closed
 //! pipe ends it quietly; `println!` would panic.
 
+pub mod flags;
 mod install_tools;
 mod spelling;
 

@@ -1,0 +1,179 @@
+//! A cluster's brokers: finding them, keeping a connection to each, and retrying.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::{MetadataRequest, TopicName};
+use tokio::time::{Instant, sleep};
+
+use super::{Address, Connection, Error, Metadata, Options, Result, Topic, check};
+use crate::ids::BrokerId;
+
+/// How long a topic may be missing before it is believed not to exist. Brokers learn of a new one
+/// a moment after the controller.
+const NEW_TOPIC_GRACE: Duration = Duration::from_secs(2);
+
+/// Each method makes one attempt unless it says otherwise; [`Cluster::retry`] repeats them.
+pub struct Cluster {
+    options: Options,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    brokers: BTreeMap<BrokerId, Address>,
+    connections: HashMap<Address, Connection>,
+    /// For requests that any broker can answer. It is apart from the others, so that these never
+    /// queue behind a waiting fetch.
+    any: Option<Connection>,
+}
+
+impl Cluster {
+    /// Waits up to the bootstrap timeout for one of the bootstrap servers.
+    pub async fn connect(options: Options) -> Result<Cluster> {
+        let retries = Retries::new(options.bootstrap_timeout, options.retry_backoff);
+        let cluster = Cluster { options, known: Mutex::default() };
+        retries.run(|| cluster.any_broker()).await?;
+        Ok(cluster)
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// Repeats `attempt` while it fails with a retriable error, up to the retry timeout.
+    pub async fn retry<T, F: Future<Output = Result<T>>>(
+        &self,
+        attempt: impl FnMut() -> F,
+    ) -> Result<T> {
+        self.retries().run(attempt).await
+    }
+
+    pub fn retries(&self) -> Retries {
+        Retries::new(self.options.retry_timeout, self.options.retry_backoff)
+    }
+
+    /// Describes the named topics, or all for `None`. With `create`, the broker creates those that
+    /// are missing, if it is set to.
+    pub async fn metadata(&self, topics: Option<&[TopicName]>, create: bool) -> Result<Metadata> {
+        let named =
+            |name: &TopicName| MetadataRequestTopic::default().with_name(Some(name.clone()));
+        let request = MetadataRequest::default()
+            .with_topics(topics.map(|names| names.iter().map(named).collect()))
+            .with_allow_auto_topic_creation(create);
+        let reply = self.any_broker().await?.send(&request).await?;
+        check(reply.error_code, None)?;
+        let metadata = Metadata::from(reply);
+        self.known().brokers = metadata.brokers.clone();
+        Ok(metadata)
+    }
+
+    /// Describes one topic, with retries. Some of its partitions may still lack a leader.
+    pub async fn topic(&self, name: &TopicName, create: bool) -> Result<Topic> {
+        let missing = ResponseError::UnknownTopicOrPartition;
+        let started = Instant::now();
+        let attempt = || async {
+            let mut metadata = self.metadata(Some(std::slice::from_ref(name)), create).await?;
+            let topic = metadata.topics.pop().ok_or(missing)?;
+            if topic.error != Some(missing) || started.elapsed() < NEW_TOPIC_GRACE {
+                topic.check()?;
+            }
+            Ok(topic)
+        };
+        let topic = self.retry(attempt).await?;
+        topic.check().map(|()| topic)
+    }
+
+    /// Where `broker` listens, by the latest metadata.
+    pub fn address(&self, broker: BrokerId) -> Result<Address> {
+        self.known().brokers.get(&broker).cloned().ok_or_else(|| {
+            Error::refused(ResponseError::LeaderNotAvailable, format!("broker {broker} is down"))
+        })
+    }
+
+    pub async fn broker(&self, broker: BrokerId) -> Result<Connection> {
+        let address = self.address(broker)?;
+        if let Some(connection) = usable(self.known().connections.get(&address)) {
+            return Ok(connection);
+        }
+        let connection = Connection::open(&address, &self.options).await?;
+        self.known().connections.insert(address, connection.clone());
+        Ok(connection)
+    }
+
+    /// Asks anew which broker takes changes to topics.
+    pub async fn controller(&self) -> Result<Connection> {
+        let controller = self.metadata(Some(&[]), false).await?.controller.ok_or_else(|| {
+            Error::refused(ResponseError::NotController, "the cluster has no controller".into())
+        })?;
+        self.broker(controller).await
+    }
+
+    /// Whichever broker answers first, so that a dead one costs no wait.
+    pub async fn any_broker(&self) -> Result<Connection> {
+        if let Some(connection) = usable(self.known().any.as_ref()) {
+            return Ok(connection);
+        }
+        let mut addresses = self.options.bootstrap.clone();
+        let is_new = |address: &&Address| !self.options.bootstrap.contains(address);
+        addresses.extend(self.known().brokers.values().filter(is_new).cloned());
+        let mut attempts: FuturesUnordered<_> =
+            addresses.iter().map(|address| Connection::open(address, &self.options)).collect();
+        let mut failure = Error::from(ResponseError::BrokerNotAvailable);
+        while let Some(attempt) = attempts.next().await {
+            match attempt {
+                Ok(connection) => return Ok(self.known().any.insert(connection).clone()),
+                Err(error) if error.is_retriable() || !failure.is_retriable() => failure = error,
+                Err(_) => {}
+            }
+        }
+        Err(failure)
+    }
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn usable(connection: Option<&Connection>) -> Option<Connection> {
+    connection.filter(|connection| !connection.is_broken()).cloned()
+}
+
+/// Paces the attempts at one operation, and ends them at its deadline.
+pub struct Retries {
+    started: Instant,
+    timeout: Duration,
+    backoff: Duration,
+}
+
+impl Retries {
+    pub fn new(timeout: Duration, backoff: Duration) -> Retries {
+        Retries { started: Instant::now(), timeout, backoff }
+    }
+
+    /// Waits until the next attempt is due, or hands `error` back if there is to be none.
+    pub async fn pause(&self, error: Error) -> Result<()> {
+        if !error.is_retriable() || self.started.elapsed() + self.backoff >= self.timeout {
+            return Err(error);
+        }
+        sleep(self.backoff).await;
+        Ok(())
+    }
+
+    async fn run<T, F: Future<Output = Result<T>>>(
+        &self,
+        mut attempt: impl FnMut() -> F,
+    ) -> Result<T> {
+        loop {
+            match attempt().await {
+                Ok(value) => return Ok(value),
+                Err(error) => self.pause(error).await?,
+            }
+        }
+    }
+}
