@@ -1,0 +1,60 @@
+//! What is said about a configuration: errors, which stop it, and notices, which do not.
+
+use std::fmt;
+
+/// Why a configuration is refused: one line for each problem, with what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(pub(super) String);
+
+/// Something to log at the start.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Notice {
+    /// Kafka's settings that have no effect here.
+    Ignored(Vec<String>),
+    Unknown {
+        origin: String,
+        name: String,
+        nearest: &'static str,
+    },
+}
+
+impl Notice {
+    pub fn is_warning(&self) -> bool {
+        matches!(self, Self::Unknown { .. })
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ignored(names) => {
+                let names = names.join(", ");
+                write!(f, "ignored, as corelog has no need of them: {}", names.escape_debug())
+            }
+            // A piece of a private key reads as a name when its line has lost the backslash before it.
+            Self::Unknown { origin, name, .. } if name.len() > 24 && !name.contains(['.', '_']) => {
+                write!(f, "{origin}: a line is no setting; is a backslash missing before it?")
+            }
+            Self::Unknown { origin, name, nearest } => {
+                write!(f, "{origin}: unknown setting {}; the nearest is {nearest}", quoted(name))
+            }
+        }
+    }
+}
+
+/// Bounds the work and the message that a client's text can cause.
+fn shortened(text: &str) -> &str {
+    &text[..text.floor_char_boundary(200)]
+}
+
+/// Someone's text, made fit for one line of a message.
+pub(super) fn quoted(text: &str) -> String {
+    let shown = shortened(text);
+    format!("{shown:?}{}", if shown.len() < text.len() { "..." } else { "" })
+}
+
+pub(super) fn nearest(name: &str, known: impl Iterator<Item = &'static str>) -> &'static str {
+    let name = shortened(name).to_lowercase();
+    known.min_by_key(|known| strsim::osa_distance(&name, known)).expect("there are settings")
+}
