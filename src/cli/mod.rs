@@ -3,6 +3,7 @@
 //! A command writes to standard output with `writeln!` and passes the error up, so that a closed
 //! pipe ends it quietly; `println!` would panic.
 
+mod dump_log;
 pub mod flags;
 mod install_tools;
 mod spelling;
@@ -16,16 +17,19 @@ use clap::{CommandFactory, Parser};
 #[derive(Parser)]
 #[command(name = "corelog", bin_name = "corelog", version, infer_long_args = true)]
 enum Command {
+    /// Print the batches, records and indexes in a partition's files
+    DumpLog(dump_log::Args),
     /// Link the names of Kafka's scripts to this binary
     InstallTools(install_tools::Args),
 }
 
 /// Kafka's scripts, without their `.sh`, and the command that stands in for each.
-const SCRIPTS: &[(&str, &str)] = &[];
+const SCRIPTS: &[(&str, &str)] = &[("kafka-dump-log", "dump-log")];
 
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Command::DumpLog(args) => dump_log::run(args),
             Command::InstallTools(args) => install_tools::run(args),
         }
     }

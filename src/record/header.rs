@@ -27,7 +27,7 @@ const CONTROL: u16 = 1 << 5;
 const DELETE_HORIZON: u16 = 1 << 6;
 
 /// Whose clock a batch's timestamps come from: the producer's or the broker's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub enum TimestampType {
     CreateTime,
     LogAppendTime,
