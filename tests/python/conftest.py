@@ -1,0 +1,51 @@
+"""The fixtures of the end-to-end tests."""
+
+import itertools
+import tempfile
+import uuid
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness", "wire")
+
+from harness import TARGET, Broker  # noqa: E402
+
+numbers = itertools.count()
+
+
+@contextmanager
+def disk_directory():
+    # The system's temporary directory may be a tmpfs, which has no direct I/O.
+    with tempfile.TemporaryDirectory(prefix="test-", dir=TARGET) as directory:
+        yield Path(directory)
+
+
+@pytest.fixture
+def scratch():
+    """An empty directory on a real file system."""
+    with disk_directory() as directory:
+        yield directory
+
+
+@pytest.fixture(scope="session")
+def broker():
+    """A running broker with default settings that tests share. Each keeps to its own topics."""
+    with disk_directory() as directory, Broker(directory) as shared:
+        yield shared.start()
+
+
+@pytest.fixture
+def new_broker(scratch):
+    """`new_broker({key: value}).start()` gives a test its own broker, which is stopped after it."""
+    with ExitStack() as brokers:
+        yield lambda settings=None: brokers.enter_context(
+            Broker(scratch / f"broker-{next(numbers)}", settings)
+        )
+
+
+@pytest.fixture
+def topic():
+    """A name that no topic has yet."""
+    return f"topic-{uuid.uuid4().hex[:12]}"
