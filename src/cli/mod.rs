@@ -3,6 +3,7 @@
 //! A command writes to standard output with `writeln!` and passes the error up, so that a closed
 //! pipe ends it quietly; `println!` would panic.
 
+mod bench;
 mod dump_log;
 pub mod flags;
 mod install_tools;
@@ -19,6 +20,8 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Print the batches, records and indexes in a partition's files
     DumpLog(dump_log::Args),
+    /// Measure the throughput and latency of any Kafka broker
+    Bench(bench::Args),
     /// Link the names of Kafka's scripts to this binary
     InstallTools(install_tools::Args),
 }
@@ -30,6 +33,7 @@ impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Command::DumpLog(args) => dump_log::run(args),
+            Command::Bench(args) => bench::run(args),
             Command::InstallTools(args) => install_tools::run(args),
         }
     }

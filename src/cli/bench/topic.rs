@@ -1,0 +1,242 @@
+//! The topic under test: creating and deleting it, and sharing its partitions among connections.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, bail, ensure};
+use clap::value_parser;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
+use kafka_protocol::messages::{CreateTopicsRequest, DeleteTopicsRequest, TopicName};
+use uuid::Uuid;
+
+use super::plan::{Mode, Plan};
+use crate::client::{self, Address, Cluster, Isolation, Metadata, OffsetQuery, Topic, check};
+use crate::ids::Offset;
+
+#[derive(clap::Args)]
+#[group(id = "target")]
+pub struct Flags {
+    /// The topic to use [default: a new one, named corelog-bench-...]
+    #[arg(long, value_name = "NAME")]
+    topic: Option<String>,
+    /// Allow writing into a topic that already exists. Such a topic is never deleted
+    #[arg(long, requires = "topic")]
+    write_existing: bool,
+    /// Do not delete the topic that was created
+    #[arg(long)]
+    keep_topic: bool,
+    /// Replicas of the topic, if it is created [default: the broker's]
+    #[arg(long, value_name = "N", value_parser = value_parser!(i16).range(1..))]
+    replication_factor: Option<i16>,
+    /// A setting of the topic, if it is created; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
+    config: Vec<CreatableTopicConfig>,
+}
+
+fn setting(text: &str) -> Result<CreatableTopicConfig, &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    let setting = CreatableTopicConfig::default().with_name(key.to_owned().into());
+    Ok(setting.with_value(Some(value.to_owned().into())))
+}
+
+/// A topic that may be used as the plan says.
+pub struct Target {
+    pub name: TopicName,
+    /// Whether this run created it.
+    pub is_new: bool,
+    /// Nil unless the broker told it on creation.
+    id: Uuid,
+    keep: bool,
+}
+
+impl Target {
+    pub async fn acquire(cluster: &Cluster, flags: &Flags, plan: &Plan) -> anyhow::Result<Self> {
+        let text = flags.topic.clone();
+        let text = text.unwrap_or_else(|| format!("corelog-bench-{:016x}", fastrand::u64(..)));
+        let name = TopicName(text.clone().into());
+        if flags.topic.is_some() {
+            let names = [name.clone()];
+            let metadata = cluster.retry(|| cluster.metadata(Some(&names), false)).await?;
+            let error = metadata.topic(&name)?.error;
+            if error != Some(ResponseError::UnknownTopicOrPartition) {
+                if error.is_some_and(|error| !error.is_retriable()) {
+                    metadata.topic(&name)?.check()?;
+                }
+                ensure!(
+                    plan.mode == Mode::Consume || flags.write_existing,
+                    "topic {text:?} exists; name another, or pass --write-existing to add test \
+                     records to it"
+                );
+                return Ok(Self { name, is_new: false, id: Uuid::nil(), keep: true });
+            }
+            if plan.mode == Mode::Consume {
+                bail!("topic {text:?} does not exist; without --topic, one is filled for reading");
+            }
+        }
+        let created = create(cluster, &name, flags, plan).await;
+        let id = created.with_context(|| format!("cannot create topic {text:?}"))?;
+        Ok(Self { name, is_new: true, id, keep: flags.keep_topic })
+    }
+
+    /// Deletes the topic, unless it is to be kept.
+    pub async fn release(&self, cluster: &Cluster) -> anyhow::Result<()> {
+        if self.keep {
+            return Ok(());
+        }
+        let controller = cluster.controller().await?;
+        let request =
+            DeleteTopicsRequest::default().with_timeout_ms(cluster.options().request_timeout_ms());
+        let request = if controller.dialect().version::<DeleteTopicsRequest>()? < 6 {
+            request.with_topic_names(vec![self.name.clone()])
+        } else {
+            // The id spares a topic that someone has since created under the same name.
+            let name = self.id.is_nil().then(|| self.name.clone());
+            request.with_topics(vec![
+                DeleteTopicState::default().with_name(name).with_topic_id(self.id),
+            ])
+        };
+        let reply = controller.send(&request).await?;
+        let answer = reply.responses.first().context("the broker's reply names no topic")?;
+        Ok(check(answer.error_code, answer.error_message.as_ref())?)
+    }
+}
+
+/// Tries once: after a lost reply, a topic that exists might be someone else's.
+async fn create(
+    cluster: &Cluster,
+    name: &TopicName,
+    flags: &Flags,
+    plan: &Plan,
+) -> anyhow::Result<Uuid> {
+    let controller = cluster.retry(|| cluster.controller()).await?;
+    let has_defaults = controller.dialect().version::<CreateTopicsRequest>()? >= 4;
+    let replicas = flags.replication_factor.unwrap_or(if has_defaults { -1 } else { 1 });
+    let topic = CreatableTopic::default()
+        .with_name(name.clone())
+        .with_num_partitions(plan.partitions as i32)
+        .with_replication_factor(replicas)
+        .with_configs(flags.config.clone());
+    let request = CreateTopicsRequest::default()
+        .with_timeout_ms(cluster.options().request_timeout_ms())
+        .with_topics(vec![topic]);
+    let reply = controller.send(&request).await?;
+    let answer = reply.topics.first().context("the broker's reply names no topic")?;
+    check(answer.error_code, answer.error_message.as_ref())?;
+    Ok(answer.topic_id)
+}
+
+/// Where a topic's partitions are, and which offsets they held before the run.
+pub struct Layout {
+    pub topic: Topic,
+    pub starts: BTreeMap<i32, Offset>,
+    pub ends: BTreeMap<i32, Offset>,
+    leaders: Vec<(Address, Vec<i32>)>,
+    metadata: Metadata,
+}
+
+/// One connection's part of the load.
+pub struct Share<'a> {
+    pub address: &'a Address,
+    /// All the partitions that its broker leads.
+    led: &'a [i32],
+    /// Its place among the connections to that broker, and their number.
+    place: usize,
+    peers: usize,
+}
+
+impl Layout {
+    /// Waits until every partition has a leader that answers for it.
+    pub async fn await_leaders(cluster: &Cluster, name: &TopicName) -> anyhow::Result<Self> {
+        let attempt = || async {
+            let metadata = cluster.metadata(Some(std::slice::from_ref(name)), false).await?;
+            let topic = metadata.topic(name)?.clone();
+            topic.check()?;
+            let mut led = BTreeMap::<_, Vec<i32>>::new();
+            for partition in &topic.partitions {
+                led.entry(topic.leader(partition.index)?).or_default().push(partition.index);
+            }
+            let leaders = led.into_iter().map(|(leader, led)| Ok((cluster.address(leader)?, led)));
+            Ok(Self {
+                leaders: leaders.collect::<client::Result<_>>()?,
+                starts: offsets(cluster, &metadata, &topic, OffsetQuery::Earliest).await?,
+                ends: offsets(cluster, &metadata, &topic, OffsetQuery::Latest).await?,
+                topic,
+                metadata,
+            })
+        };
+        Ok(cluster.retry(attempt).await?)
+    }
+
+    /// How many records have been appended since.
+    pub async fn growth(&self, cluster: &Cluster) -> client::Result<u64> {
+        let ends = offsets(cluster, &self.metadata, &self.topic, OffsetQuery::Latest).await?;
+        let grown = std::iter::zip(ends.values(), self.ends.values());
+        Ok(grown.map(|(&now, &before)| (now - before).max(0) as u64).sum())
+    }
+
+    /// Shares `connections` out over the leaders, of which each gets one at least.
+    pub fn shares(&self, connections: u32) -> impl Iterator<Item = Share<'_>> {
+        let leaders = self.leaders.len();
+        let connections = leaders.max(connections as usize);
+        self.leaders.iter().enumerate().flat_map(move |(leader, (address, led))| {
+            let peers = (connections - leader).div_ceil(leaders);
+            (0..peers).map(move |place| Share { address, led, place, peers })
+        })
+    }
+}
+
+impl Share<'_> {
+    /// The partitions that no other connection has. With many connections there may be none.
+    pub fn own_partitions(&self) -> Vec<i32> {
+        self.led.iter().copied().skip(self.place).step_by(self.peers).collect()
+    }
+
+    /// The partitions to write to, in turn. With one in a request a connection keeps to its own,
+    /// as an application with a producer for each would. With several it goes round them all, as a
+    /// producer of keyed records does, each connection from another start.
+    pub fn rotation(&self, partitions_per_request: u32) -> Vec<i32> {
+        let mut partitions = self.led.to_vec();
+        if partitions_per_request > 1 {
+            partitions.rotate_left(self.place * self.led.len() / self.peers);
+            partitions
+        } else if self.peers > self.led.len() {
+            vec![self.led[self.place % self.led.len()]]
+        } else {
+            self.own_partitions()
+        }
+    }
+}
+
+async fn offsets(
+    cluster: &Cluster,
+    metadata: &Metadata,
+    topic: &Topic,
+    query: OffsetQuery,
+) -> client::Result<BTreeMap<i32, Offset>> {
+    let partitions = topic.partitions.iter().map(|partition| (topic.name.clone(), partition.index));
+    let found = cluster.list_offsets(metadata, partitions, query, Isolation::ReadUncommitted).await;
+    found.into_iter().map(|((_, index), offset)| Ok((index, offset?.unwrap_or_default()))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rotations(peers: usize, partitions_per_request: u32) -> Vec<Vec<i32>> {
+        let address = &"localhost:9092".parse().unwrap();
+        let share = |place| Share { address, led: &[0, 2, 4, 6], place, peers };
+        (0..peers).map(|place| share(place).rotation(partitions_per_request)).collect()
+    }
+
+    #[test]
+    fn with_one_partition_a_request_connections_divide_the_partitions() {
+        assert_eq!(rotations(2, 1), [[0, 4], [2, 6]]);
+        assert_eq!(rotations(6, 1), [[0], [2], [4], [6], [0], [2]]);
+    }
+
+    #[test]
+    fn with_several_partitions_a_request_each_connection_goes_round_them_all() {
+        assert_eq!(rotations(2, 3), [[0, 2, 4, 6], [4, 6, 0, 2]]);
+    }
+}
