@@ -11,6 +11,7 @@ import pytest
 pytest.register_assert_rewrite("harness", "wire")
 
 from harness import TARGET, Broker  # noqa: E402
+from wire import Connection  # noqa: E402
 
 numbers = itertools.count()
 
@@ -49,3 +50,10 @@ def new_broker(scratch):
 def topic():
     """A name that no topic has yet."""
     return f"topic-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def client(broker):
+    """A plain connection to the shared broker."""
+    with Connection(broker) as connection:
+        yield connection
