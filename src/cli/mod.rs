@@ -4,10 +4,15 @@
 //! pipe ends it quietly; `println!` would panic.
 
 mod bench;
+mod consume;
 mod dump_log;
 pub mod flags;
 mod install_tools;
+mod offsets;
+mod produce;
+mod properties;
 mod spelling;
+mod topics;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -16,8 +21,22 @@ use clap::{CommandFactory, Parser};
 
 /// A Kafka-compatible message broker, and the tools to work with it or with any other
 #[derive(Parser)]
-#[command(name = "corelog", bin_name = "corelog", version, infer_long_args = true)]
+#[command(
+    name = "corelog",
+    bin_name = "corelog",
+    version,
+    propagate_version = true,
+    infer_long_args = true
+)]
 enum Command {
+    /// Create, list, describe, grow or delete topics
+    Topics(topics::Args),
+    /// Write each line of standard input to a topic
+    Produce(produce::Args),
+    /// Print a topic's records
+    Consume(consume::Args),
+    /// Look up partitions' offsets
+    Offsets(offsets::Args),
     /// Print the batches, records and indexes in a partition's files
     DumpLog(dump_log::Args),
     /// Measure the throughput and latency of any Kafka broker
@@ -27,11 +46,21 @@ enum Command {
 }
 
 /// Kafka's scripts, without their `.sh`, and the command that stands in for each.
-const SCRIPTS: &[(&str, &str)] = &[("kafka-dump-log", "dump-log")];
+const SCRIPTS: &[(&str, &str)] = &[
+    ("kafka-topics", "topics"),
+    ("kafka-console-producer", "produce"),
+    ("kafka-console-consumer", "consume"),
+    ("kafka-get-offsets", "offsets"),
+    ("kafka-dump-log", "dump-log"),
+];
 
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Command::Topics(args) => topics::run(args),
+            Command::Produce(args) => produce::run(args),
+            Command::Consume(args) => consume::run(args),
+            Command::Offsets(args) => offsets::run(args),
             Command::DumpLog(args) => dump_log::run(args),
             Command::Bench(args) => bench::run(args),
             Command::InstallTools(args) => install_tools::run(args),
@@ -46,11 +75,15 @@ pub fn main() -> ExitCode {
         Ok(code) => code,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            // With standard error closed as well, the exit code is all that can be said.
-            let _ = writeln!(io::stderr(), "corelog: {error:#}");
+            warn(&format!("{error:#}"));
             ExitCode::FAILURE
         }
     }
+}
+
+/// Reports a problem on standard error. If that is closed, there is nobody left to tell.
+fn warn(problem: &str) {
+    let _ = writeln!(io::stderr(), "corelog: {problem}");
 }
 
 /// Whether the reader of our output has gone, as `head` does. The client's errors have no

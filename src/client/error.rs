@@ -47,7 +47,7 @@ impl Error {
         }
     }
 
-    pub(super) fn refused(code: ResponseError, message: String) -> Error {
+    pub fn refused(code: ResponseError, message: String) -> Error {
         Error::Refused { code, message: Some(message) }
     }
 }

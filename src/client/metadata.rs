@@ -130,9 +130,13 @@ impl Topic {
         self.id.map_or(Uuid::nil(), |id| id.0)
     }
 
-    /// The newest version of Produce or Fetch, up to `version`, that can name this topic. Both take
-    /// an id in place of the name from version 13.
+    /// The newest version of Produce or Fetch, up to `version`, that can name this topic.
     pub fn limit_version(&self, version: i16) -> i16 {
-        if self.id.is_some() { version } else { version.min(12) }
+        limit_version(version, self.id)
     }
+}
+
+/// From version 13, Produce and Fetch take a topic's id in place of its name.
+pub(super) fn limit_version(version: i16, topic: Option<TopicId>) -> i16 {
+    if topic.is_some() { version } else { version.min(12) }
 }

@@ -3,18 +3,23 @@
 //!
 //! From the bottom: a [`Link`] is a socket whose API versions have been agreed, a [`Connection`]
 //! pipelines typed requests over one, and a [`Cluster`] finds the right broker and retries.
+//! The [`producer`] and the [`consumer`] stream records through a cluster.
 
 mod address;
+mod admin;
 mod cluster;
 mod connection;
+pub mod consumer;
 mod error;
 mod link;
 mod list_offsets;
 mod metadata;
+pub mod producer;
 
 use std::time::Duration;
 
 pub use address::Address;
+pub use admin::{EligibleLeaders, Reassignment, Setting};
 pub use cluster::{Cluster, Retries};
 pub use connection::Connection;
 pub use error::{Error, Result, check};
