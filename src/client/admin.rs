@@ -1,6 +1,7 @@
 //! Changes topics, and reads what Metadata does not say about them.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
@@ -12,9 +13,11 @@ use kafka_protocol::messages::{
     CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest,
     DescribeTopicPartitionsRequest, ListPartitionReassignmentsRequest, TopicName,
 };
+use tokio::time::{sleep, timeout};
 
+use super::cluster::METADATA_LAG;
 use super::metadata::broker_ids;
-use super::{Cluster, Result, TopicPartition, check};
+use super::{Cluster, Result, Topic, TopicPartition, check};
 use crate::ids::BrokerId;
 
 const TOPIC_RESOURCE: i8 = 2;
@@ -44,6 +47,7 @@ pub struct EligibleLeaders {
 impl Cluster {
     /// Creates a topic, with retries.
     pub async fn create_topic(&self, topic: CreatableTopic) -> Result<()> {
+        let names = [topic.name.clone()];
         let request = CreateTopicsRequest::default()
             .with_topics(vec![topic])
             .with_timeout_ms(self.options().request_timeout_ms());
@@ -51,11 +55,14 @@ impl Cluster {
             let results = self.controller().await?.send(&request).await?.topics;
             results.iter().try_for_each(|it| check(it.error_code, it.error_message.as_ref()))
         })
-        .await
+        .await?;
+        self.wait_until_visible(&names, |topic| topic.check().is_ok()).await;
+        Ok(())
     }
 
     /// Gives a topic more partitions, with retries.
     pub async fn create_partitions(&self, topic: CreatePartitionsTopic) -> Result<()> {
+        let (names, count) = ([topic.name.clone()], topic.count as usize);
         let request = CreatePartitionsRequest::default()
             .with_topics(vec![topic])
             .with_timeout_ms(self.options().request_timeout_ms());
@@ -63,7 +70,9 @@ impl Cluster {
             let results = self.controller().await?.send(&request).await?.results;
             results.iter().try_for_each(|it| check(it.error_code, it.error_message.as_ref()))
         })
-        .await
+        .await?;
+        self.wait_until_visible(&names, |topic| topic.partitions.len() >= count).await;
+        Ok(())
     }
 
     /// Deletes topics, with retries. One that is already gone counts as deleted.
@@ -82,7 +91,22 @@ impl Cluster {
             results.retain(|it| it.error_code != ResponseError::UnknownTopicOrPartition.code());
             results.iter().try_for_each(|it| check(it.error_code, it.error_message.as_ref()))
         })
-        .await
+        .await?;
+        self.wait_until_visible(names, |topic| topic.partitions.is_empty()).await;
+        Ok(())
+    }
+
+    /// Gives a change a moment to reach the metadata, so that a script's next command finds it.
+    /// The change has been made, whatever comes of this.
+    async fn wait_until_visible(&self, names: &[TopicName], shows_change: impl Fn(&Topic) -> bool) {
+        let wait = async {
+            while let Ok(metadata) = self.metadata(Some(names), false).await
+                && !metadata.topics.iter().all(&shows_change)
+            {
+                sleep(Duration::from_millis(10)).await;
+            }
+        };
+        let _ = timeout(METADATA_LAG, wait).await;
     }
 
     /// Every setting of each topic.

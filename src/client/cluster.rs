@@ -14,9 +14,8 @@ use tokio::time::{Instant, sleep};
 use super::{Address, Connection, Error, Metadata, Options, Result, Topic, check};
 use crate::ids::BrokerId;
 
-/// How long a topic may be missing before it is believed not to exist. Brokers learn of a new one
-/// a moment after the controller.
-const NEW_TOPIC_GRACE: Duration = Duration::from_secs(2);
+/// How long a broker may take to learn of a change that the controller has made.
+pub(super) const METADATA_LAG: Duration = Duration::from_secs(2);
 
 /// Each method makes one attempt unless it says otherwise; [`Cluster::retry`] repeats them.
 pub struct Cluster {
@@ -80,7 +79,7 @@ impl Cluster {
         let attempt = || async {
             let mut metadata = self.metadata(Some(std::slice::from_ref(name)), create).await?;
             let topic = metadata.topics.pop().ok_or(missing)?;
-            if topic.error != Some(missing) || started.elapsed() < NEW_TOPIC_GRACE {
+            if topic.error != Some(missing) || started.elapsed() < METADATA_LAG {
                 topic.check()?;
             }
             Ok(topic)
