@@ -5,4 +5,6 @@ pub mod client;
 pub mod config;
 pub mod ids;
 pub mod record;
+pub mod runtime;
 pub mod storage;
+pub mod transport;

@@ -1,5 +1,6 @@
 //! A segment's sparse offset and time indexes, in memory and in Kafka's file formats.
 
+use serde::{Deserialize, Serialize};
 use zerocopy::big_endian::{I64, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -23,7 +24,7 @@ pub struct TimeEntry {
 }
 
 /// The largest timestamp of a segment so far, and the last offset of the first batch that has it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peak {
     pub timestamp: i64,
     pub offset: Offset,
@@ -31,7 +32,7 @@ pub struct Peak {
 
 /// Both indexes of a segment, or of a stretch of one. Keys lie apart from values, so that a search
 /// touches few cache lines.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Index {
     base: Offset,
     offsets: Vec<u32>,
@@ -51,13 +52,10 @@ impl Index {
         }
     }
 
-    /// Adds the batch at `position`. `peak` covers the segment up to and including that batch.
-    pub fn push(&mut self, last_offset: Offset, position: Position, peak: Option<Peak>) {
+    /// Adds the batch at `position`.
+    pub fn push(&mut self, last_offset: Offset, position: Position) {
         self.offsets.push(self.relative(last_offset));
         self.positions.push(position);
-        if let Some(peak) = peak {
-            self.push_peak(peak);
-        }
     }
 
     /// Adds a time entry, unless the last one already has that timestamp.
@@ -79,6 +77,14 @@ impl Index {
         }
     }
 
+    /// Drops the first entries, which are those of `earlier`.
+    pub fn drop_front(&mut self, earlier: &Index) {
+        self.offsets = self.offsets.split_off(earlier.offsets.len());
+        self.positions = self.positions.split_off(earlier.positions.len());
+        self.timestamps = self.timestamps.split_off(earlier.timestamps.len());
+        self.timestamp_offsets = self.timestamp_offsets.split_off(earlier.timestamps.len());
+    }
+
     /// Where a scan for `offset` starts: the last indexed batch that ends at or below it.
     pub fn floor(&self, offset: Offset) -> Option<(Offset, Position)> {
         let wanted = u32::try_from((offset - self.base).min(u32::MAX.into())).ok()?;
@@ -97,18 +103,25 @@ impl Index {
         self.positions.get(entry).copied()
     }
 
-    /// An offset below which every record is older than `timestamp`.
-    pub fn older_than(&self, timestamp: i64) -> Option<Offset> {
+    /// The first time entry at or above `timestamp`.
+    pub fn first_reaching(&self, timestamp: i64) -> Option<Peak> {
         let entry = self.timestamps.partition_point(|&at| at < timestamp);
-        Some(self.peak_at(entry.checked_sub(1)?).offset)
+        (entry < self.timestamps.len()).then(|| self.peak_at(entry))
+    }
+
+    /// The last time entry below `offset`.
+    pub fn peak_below(&self, offset: Offset) -> Option<Peak> {
+        let wanted = offset - self.base;
+        let entry = self.timestamp_offsets.partition_point(|&key| i64::from(key) < wanted);
+        Some(self.peak_at(entry.checked_sub(1)?))
+    }
+
+    pub fn entries(&self) -> usize {
+        self.offsets.len().max(self.timestamps.len())
     }
 
     pub fn last_position(&self) -> Option<Position> {
         self.positions.last().copied()
-    }
-
-    pub fn last_peak(&self) -> Option<Peak> {
-        Some(self.peak_at(self.timestamps.len().checked_sub(1)?))
     }
 
     pub fn memory_bytes(&self) -> usize {

@@ -1,3 +1,34 @@
-//! Logs on disk.
+//! Logs on disk. A [`Store`] is one shard's part of one data directory.
+//!
+//! An append lands in its log's tail in memory. [`commit`] makes it durable, through the journal
+//! or, when it is large, through [`writeback`] into its segment. A [`checkpoint`] writes all tails
+//! to their segments and frees the journal; [`recovery`] starts from the last one.
 
+mod cache;
+mod checkpoint;
+mod chunk;
+mod commit;
+pub mod directory;
+pub mod identity;
 pub mod index;
+mod index_files;
+mod journal;
+pub mod layout;
+mod log;
+mod producers;
+mod read;
+mod recovery;
+mod scan;
+mod search;
+pub mod segment;
+mod store;
+mod tail;
+mod writeback;
+
+pub use chunk::Records;
+pub use log::{AppendError, Appended, Log, LogConfig, LogObserver, LogSpec};
+pub use producers::SequenceError;
+pub use read::{ReadError, Reading};
+pub use recovery::Claim;
+pub use search::Found;
+pub use store::{Store, StoreLimits};

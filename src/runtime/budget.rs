@@ -1,0 +1,76 @@
+//! Counts one core's bytes in use against a limit, and makes newcomers wait for room.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use tokio::sync::Notify;
+
+pub struct Budget {
+    limit: usize,
+    used: Cell<usize>,
+    waiting: Cell<bool>,
+    freed: Notify,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Rc<Self> {
+        Rc::new(Self { limit, used: Cell::new(0), waiting: Cell::new(false), freed: Notify::new() })
+    }
+
+    pub fn available(&self) -> usize {
+        self.limit.saturating_sub(self.used.get())
+    }
+
+    /// Waits until `bytes` fit, or nothing else is charged. Small charges overtake large ones.
+    pub async fn reserve(self: &Rc<Self>, bytes: usize) -> Charge {
+        while bytes > self.available() && self.used.get() > 0 {
+            self.waiting.set(true);
+            self.freed.notified().await;
+        }
+        self.charge(bytes)
+    }
+
+    /// Counts memory that is in use already, even beyond the limit.
+    pub fn charge(self: &Rc<Self>, bytes: usize) -> Charge {
+        self.used.set(self.used.get() + bytes);
+        Charge { budget: self.clone(), bytes }
+    }
+}
+
+/// Gives its bytes back when dropped.
+pub struct Charge {
+    budget: Rc<Budget>,
+    bytes: usize,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.budget.used.set(self.budget.used.get() - self.bytes);
+        if self.budget.waiting.replace(false) {
+            self.budget.freed.notify_waiters();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_charge_beyond_the_limit_waits_until_it_is_alone() {
+        let budget = Budget::new(100);
+        let first = budget.reserve(60).now_or_never().unwrap();
+        let mut huge = pin!(budget.reserve(500));
+        assert!(huge.as_mut().now_or_never().is_none());
+        assert!(budget.reserve(40).now_or_never().is_some());
+        assert!(budget.reserve(41).now_or_never().is_none());
+
+        drop(first);
+        let _huge = huge.now_or_never().unwrap();
+        assert_eq!(budget.available(), 0);
+    }
+}

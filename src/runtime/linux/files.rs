@@ -1,0 +1,173 @@
+//! Direct I/O through io_uring, and everything else about files on the blocking threads.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use glommio::io::{DmaBuffer, DmaFile, OpenOptions};
+
+use super::{Linux, loans};
+use crate::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush};
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Durability {
+    Disk,
+    /// The file system lives in memory.
+    None,
+}
+
+/// Finds out whether files in `directory` can be opened for direct I/O, and whether they last.
+pub fn probe_direct_io(directory: &Path) -> io::Result<Durability> {
+    if rustix::fs::statfs(directory)?.f_type == libc::TMPFS_MAGIC {
+        return Ok(Durability::None);
+    }
+    let path = directory.join(".probe");
+    let mut options = fs::OpenOptions::new();
+    let opened = options.write(true).create(true).custom_flags(libc::O_DIRECT).open(&path);
+    let _ = fs::remove_file(&path);
+    opened.map(|_| Durability::Disk)
+}
+
+fn failed(action: &str, path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot {action} {}: {error}", path.display()))
+}
+
+/// glommio's own text repeats the path and adds descriptor numbers.
+fn cause(error: glommio::GlommioError<()>) -> io::Error {
+    error.raw_os_error().map_or_else(|| error.into(), io::Error::from_raw_os_error)
+}
+
+async fn blocking<T: Send + 'static>(
+    action: &str,
+    path: &Path,
+    call: impl FnOnce(PathBuf) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let owned = path.to_owned();
+    let outcome = glommio::executor().spawn_blocking(move || call(owned)).await;
+    outcome.map_err(|error| failed(action, path, error))
+}
+
+fn tolerate<T: Default>(kind: ErrorKind, outcome: io::Result<T>) -> io::Result<T> {
+    outcome.or_else(|error| if error.kind() == kind { Ok(T::default()) } else { Err(error) })
+}
+
+impl FileSystem for Linux {
+    type File = File;
+    type Buffer = DmaBuffer;
+
+    fn buffer(&self, bytes: usize) -> DmaBuffer {
+        debug_assert_eq!(bytes % BLOCK_BYTES, 0);
+        glommio::allocate_dma_buffer(bytes)
+    }
+
+    async fn open_direct(&self, path: &Path, create: bool) -> io::Result<File> {
+        // O_DSYNC makes a write and its flush one operation, and one FUA write where devices allow.
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).create(create).custom_flags(libc::O_DSYNC);
+        let file = options.dma_open(path).await.map_err(|e| failed("open", path, cause(e)))?;
+        Ok(File { file, path: path.to_owned() })
+    }
+
+    async fn read_file(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
+        blocking("read", path, |path| tolerate(ErrorKind::NotFound, fs::read(path).map(Some))).await
+    }
+
+    async fn write_file(
+        &self,
+        path: &Path,
+        position: u64,
+        contents: Vec<u8>,
+        flush: Flush,
+    ) -> io::Result<()> {
+        blocking("write", path, move |path| {
+            let file = fs::File::options().write(true).create(true).truncate(false).open(path)?;
+            let end = position + contents.len() as u64;
+            file.write_all_at(&contents, position)?;
+            if file.metadata()?.len() != end {
+                file.set_len(end)?;
+            }
+            if flush == Flush::Yes { file.sync_data() } else { Ok(()) }
+        })
+        .await
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let to = to.to_owned();
+        blocking("rename", from, |from| fs::rename(from, to)).await
+    }
+
+    async fn remove(&self, path: &Path) -> io::Result<()> {
+        blocking("remove", path, |path| {
+            let removed =
+                if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+            tolerate(ErrorKind::NotFound, removed)
+        })
+        .await
+    }
+
+    async fn create_directory(&self, path: &Path) -> io::Result<()> {
+        blocking("create", path, |path| tolerate(ErrorKind::AlreadyExists, fs::create_dir(path)))
+            .await
+    }
+
+    async fn list_directory(&self, path: &Path) -> io::Result<Vec<DirectoryEntry>> {
+        blocking("list", path, |path| {
+            let describe = |entry: io::Result<fs::DirEntry>| {
+                let entry = entry?;
+                let name = entry.file_name().to_string_lossy().into_owned();
+                // Follows links, since an operator may have moved a partition to another disk.
+                let metadata = fs::metadata(entry.path()).or_else(|_| entry.metadata())?;
+                Ok(DirectoryEntry { name, is_directory: metadata.is_dir(), size: metadata.len() })
+            };
+            fs::read_dir(path)?.map(describe).collect()
+        })
+        .await
+    }
+
+    async fn flush_directory(&self, path: &Path) -> io::Result<()> {
+        blocking("flush", path, |path| fs::File::open(path)?.sync_all()).await
+    }
+}
+
+pub struct File {
+    file: DmaFile,
+    path: PathBuf,
+}
+
+impl File {
+    fn checked<T>(&self, action: &str, outcome: glommio::Result<T, ()>) -> io::Result<T> {
+        outcome.map_err(|error| failed(action, &self.path, cause(error)))
+    }
+}
+
+impl DirectFile for File {
+    type Buffer = DmaBuffer;
+
+    async fn write(&self, position: u64, buffer: DmaBuffer) -> io::Result<()> {
+        let bytes = buffer.len();
+        if self.checked("write", self.file.write_at(buffer, position).await)? < bytes {
+            return Err(failed("write", &self.path, ErrorKind::StorageFull.into()));
+        }
+        Ok(())
+    }
+
+    async fn read(&self, position: u64, bytes: usize) -> io::Result<Bytes> {
+        // `DmaFile::read_at` overstates the length of an unaligned read that meets the end.
+        let skipped = position as usize % BLOCK_BYTES;
+        let aligned = (skipped + bytes).next_multiple_of(BLOCK_BYTES).max(BLOCK_BYTES);
+        let read = self.file.read_at_aligned(position - skipped as u64, aligned).await;
+        let blocks = loans::lend(self.checked("read", read)?);
+        Ok(blocks.slice(skipped.min(blocks.len())..(skipped + bytes).min(blocks.len())))
+    }
+
+    async fn allocate(&self, size: u64) -> io::Result<()> {
+        self.checked("extend", self.file.pre_allocate(size, false).await)
+    }
+
+    async fn truncate(&self, size: u64) -> io::Result<()> {
+        self.checked("truncate", self.file.truncate(size).await)?;
+        self.checked("flush", self.file.fdatasync().await)
+    }
+}

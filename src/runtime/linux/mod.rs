@@ -1,0 +1,164 @@
+//! The production runtime: one pinned glommio executor a core. No other module names glommio.
+
+mod files;
+mod loans;
+mod sockets;
+
+use std::ffi::CString;
+use std::io;
+use std::rc::Rc;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use glommio::io::PollableFd;
+use glommio::{Latency, LocalExecutorBuilder, Placement, PoolPlacement, Shares, TaskQueueHandle};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+pub use files::{Durability, probe_direct_io};
+pub use sockets::{Acceptor, TcpStream};
+
+use super::{Deadlines, Runtime, Sleep};
+
+/// A busy core notices I/O and messages from other cores only this often.
+const PREEMPT_AFTER: Duration = Duration::from_micros(500);
+/// Memory registered with io_uring. Buffers beyond it come from the allocator.
+const REGISTERED_BYTES: usize = 2 << 20;
+/// Threads for the calls that io_uring lacks or is slow at, such as listing a directory.
+const BLOCKING_THREADS: usize = 4;
+
+#[derive(Clone)]
+pub struct Linux {
+    deadlines: Rc<Deadlines>,
+    foreground: TaskQueueHandle,
+    background: TaskQueueHandle,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "cannot start an executor on CPU {cpu}: {cause}. corelog needs io_uring (Linux 5.8 or later) \
+     and 512 KiB of lockable memory. In a container, allow the io_uring system calls \
+     (docker run --security-opt seccomp=unconfined); on a host, check \
+     `sysctl kernel.io_uring_disabled` and `ulimit -l`"
+)]
+pub struct StartError {
+    cpu: usize,
+    cause: io::Error,
+}
+
+/// Starts `main` on a new thread that is pinned to `cpu`. The thread serves until the process ends,
+/// since other cores may hold its wakers and buffers at any time.
+pub fn launch(
+    name: &str,
+    cpu: usize,
+    main: impl AsyncFnOnce(Linux) + Send + 'static,
+) -> Result<(), StartError> {
+    let name = CString::new(name).expect("a thread's name has no NUL");
+    let (report, started) = mpsc::channel();
+    let run = move || {
+        let executor = LocalExecutorBuilder::new(Placement::Fixed(cpu))
+            .blocking_thread_pool_placement(PoolPlacement::Unbound(BLOCKING_THREADS))
+            .preempt_timer(PREEMPT_AFTER)
+            .io_memory(REGISTERED_BYTES)
+            .make();
+        let _ = rustix::thread::set_name(&name);
+        let serve = async {
+            let runtime = Linux::new()?;
+            let _ = report.send(Ok(()));
+            main(runtime).await;
+            std::future::pending::<io::Result<()>>().await
+        };
+        let failure = executor.map_err(io::Error::from).and_then(|executor| executor.run(serve));
+        let _ = report.send(failure);
+    };
+    // The executor's blocking threads inherit the name that the thread has at first.
+    let spawned = thread::Builder::new().name("blocking".into()).spawn(run);
+    let outcome = spawned.and_then(|_| started.recv().map_err(io::Error::other)?);
+    outcome.map_err(|cause| StartError { cpu, cause })
+}
+
+impl Linux {
+    fn new() -> io::Result<Self> {
+        // glommio's own timers get slower with every poll, so the deadlines run on a timerfd.
+        let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+        let timer = Rc::new(PollableFd::new(timer)?);
+        let deadlines = Deadlines::new({
+            let timer = timer.clone();
+            move |deadline| {
+                // Zero would turn the timer off.
+                let delay = deadline.duration_since(Instant::now()).max(Duration::from_nanos(1));
+                let setting = Itimerspec {
+                    it_interval: Timespec::default(),
+                    it_value: delay.try_into().expect("a deadline is within centuries"),
+                };
+                let flags = TimerfdTimerFlags::empty();
+                rustix::time::timerfd_settime(timer.get_ref(), flags, &setting)
+                    .expect("the timer and its setting are valid");
+            }
+        });
+        let executor = glommio::executor();
+        let runtime = Self {
+            deadlines: deadlines.clone(),
+            foreground: executor.current_task_queue(),
+            background: executor.create_task_queue(
+                Shares::Static(250),
+                Latency::NotImportant,
+                "background",
+            ),
+        };
+        runtime.spawn(async move {
+            loop {
+                let _ = timer.readable().await;
+                let _ = rustix::io::read(timer.get_ref(), &mut [0; 8]);
+                deadlines.expire(Instant::now());
+            }
+        });
+        runtime.spawn(loans::collect_returns());
+        Ok(runtime)
+    }
+}
+
+/// Unlike `glommio::spawn_local`, this does not run the task inside the caller's borrows.
+fn spawn_into(queue: TaskQueueHandle, task: impl Future<Output = ()> + 'static) {
+    glommio::spawn_local_into(task, queue).expect("task queues are never removed").detach();
+}
+
+impl Runtime for Linux {
+    type Stream = TcpStream;
+
+    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        spawn_into(self.foreground, task);
+    }
+
+    fn spawn_background(&self, task: impl Future<Output = ()> + 'static) {
+        spawn_into(self.background, task);
+    }
+
+    async fn yield_if_due(&self) {
+        glommio::yield_if_needed().await;
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn wall_clock_ms(&self) -> i64 {
+        SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
+    }
+
+    fn sleep_until(&self, deadline: Instant) -> Sleep {
+        self.deadlines.sleep_until(deadline)
+    }
+
+    fn random(&self) -> u64 {
+        let mut bits = [0; 8];
+        rustix::rand::getrandom(&mut bits, rustix::rand::GetRandomFlags::empty())
+            .expect("every kernel with io_uring has getrandom");
+        u64::from_ne_bytes(bits)
+    }
+
+    fn attach(&self, socket: std::net::TcpStream) -> TcpStream {
+        TcpStream::new(socket)
+    }
+}

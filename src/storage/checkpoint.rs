@@ -1,0 +1,157 @@
+//! Checkpoints: every tail goes to its segments, and one file records what the logs then hold and
+//! where the journal continues. Commits go on meanwhile.
+//!
+//! The file is a CRC-32, the first sequence to replay, and each log's summary, in postcard.
+
+use std::cell::RefCell;
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::FutureExt;
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::layout::invalid;
+use super::log::{Log, Summary};
+use super::store::Store;
+use crate::ids::Offset;
+use crate::runtime::Runtime;
+
+/// A checkpoint follows a change after this long, plus some for each log, since its cost grows with them.
+const DELAY: Duration = Duration::from_secs(1);
+const DELAY_PER_LOG: Duration = Duration::from_millis(2);
+/// More writes than this in flight would queue ahead of commits in the device.
+const CONCURRENT_LOGS: usize = 8;
+/// While no client waits for a commit, only the total time matters.
+pub const CONCURRENT_LOGS_UNATTENDED: usize = 64;
+
+pub struct Checkpoint {
+    pub replay_from: u64,
+    pub logs: Vec<Summary>,
+}
+
+impl Checkpoint {
+    pub async fn read(runtime: &impl Runtime, path: &Path) -> io::Result<Option<Self>> {
+        let Some(contents) = runtime.read_file(path).await? else { return Ok(None) };
+        let problem = "the file is corrupt. Move it away, and the next start rebuilds it from the \
+                       segments and the journal";
+        Self::decode(&contents).map(Some).ok_or_else(|| invalid(path, problem))
+    }
+
+    fn decode(contents: &[u8]) -> Option<Self> {
+        let (checksum, body) = contents.split_first_chunk()?;
+        if crc32fast::hash(body) != u32::from_le_bytes(*checksum) {
+            return None;
+        }
+        let (sequence, mut rest) = body.split_first_chunk()?;
+        let mut logs = Vec::new();
+        while !rest.is_empty() {
+            let summary;
+            (summary, rest) = postcard::take_from_bytes(rest).ok()?;
+            logs.push(summary);
+        }
+        Some(Self { replay_from: u64::from_le_bytes(*sequence), logs })
+    }
+}
+
+/// Runs `action` on several items at a time, until the first error.
+pub async fn for_each<T>(
+    items: impl IntoIterator<Item = T>,
+    concurrency: usize,
+    action: impl AsyncFn(T) -> io::Result<()>,
+) -> io::Result<()> {
+    // After an error the actions in flight still finish, since a write cannot be called off.
+    let failure = RefCell::new(None);
+    let items = items.into_iter().take_while(|_| failure.borrow().is_none());
+    let outcomes = stream::iter(items).map(|item| action(item)).buffer_unordered(concurrency);
+    let remember = |error| _ = failure.borrow_mut().get_or_insert(error);
+    outcomes.map_err(remember).count().await;
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+impl<R: Runtime> Store<R> {
+    /// Sees to it that a checkpoint follows, and at once if memory or the journal is running out.
+    pub(super) fn note_change(&self) {
+        if !self.changed_since_checkpoint.replace(true) || self.checkpoint_is_urgent() {
+            self.checkpoint_wanted.notify_one();
+        }
+    }
+
+    fn checkpoint_is_urgent(&self) -> bool {
+        self.unwritten_bytes.get() >= self.limits.unwritten_bytes / 2
+            || self.journal.is_filling_up()
+    }
+
+    pub(super) async fn checkpoint_forever(self: Rc<Self>) {
+        while !self.failed.get() {
+            while !self.changed_since_checkpoint.get() {
+                self.checkpoint_wanted.notified().await;
+            }
+            let urgent = async {
+                while !self.checkpoint_is_urgent() {
+                    self.checkpoint_wanted.notified().await;
+                }
+            };
+            urgent.or(self.runtime.sleep(DELAY + DELAY_PER_LOG * self.log_count() as u32)).await;
+            self.check(self.checkpoint(CONCURRENT_LOGS).await);
+        }
+    }
+
+    pub(super) async fn checkpoint(&self, concurrency: usize) -> io::Result<()> {
+        let _alone = self.checkpointing.lock().await;
+        self.changed_since_checkpoint.set(false);
+        // Earlier frames hold only what is in the tails now, or has left them for the segments.
+        let replay_from = self.journal.next_sequence();
+        let contents = RefCell::new([&[0; 4][..], &replay_from.to_le_bytes()].concat());
+        for_each(self.logs(), concurrency, async |log| {
+            self.runtime.yield_if_due().await;
+            let end = self.summarise(&log, &mut contents.borrow_mut());
+            self.write_tail(&log, end).await?;
+            self.save_indexes(&log, false).await
+        })
+        .await?;
+        if self.failed.get() {
+            return Err(io::Error::other("an earlier write has failed"));
+        }
+        let mut contents = contents.into_inner();
+        let (checksum, body) = contents.split_at_mut(4);
+        checksum.copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+        self.runtime.replace_file(&self.checkpoint_path, contents).await?;
+        self.journal.release_before(replay_from);
+        Ok(())
+    }
+
+    /// Adds the log as it is now to `contents`, and returns the end that its files must reach.
+    fn summarise(&self, log: &Log, contents: &mut Vec<u8>) -> Offset {
+        let state = &mut *log.state.borrow_mut();
+        let summary = &mut state.summary;
+        let now_ms = self.runtime.wall_clock_ms();
+        let expiration_ms = self.limits.producer_expiration.as_millis().try_into();
+        summary.producers.forget_idle_since(now_ms - expiration_ms.unwrap_or(i64::MAX));
+        if now_ms - summary.active().last_append_ms > DELAY.as_millis() as i64
+            && state.tail.bytes() == 0
+            && let Ok(mut files) = log.files.try_lock()
+        {
+            files.partial_block = None;
+        }
+        if summary.end > Offset(0) || summary.damaged_below.is_some() {
+            postcard::to_io(&*summary, contents).expect("a summary can be written to memory");
+        }
+        summary.end
+    }
+
+    /// Leaves every segment whole, unpadded and indexed, and no journal. No append may follow.
+    pub async fn close(&self) -> io::Result<()> {
+        for_each(self.logs(), CONCURRENT_LOGS_UNATTENDED, async |log| {
+            self.write_tail(&log, log.end_offset()).await?;
+            if log.is_writable() {
+                self.trim(&log, &mut *log.files.lock().await).await?;
+            }
+            self.save_indexes(&log, true).await
+        })
+        .await?;
+        self.checkpoint(CONCURRENT_LOGS_UNATTENDED).await?;
+        self.journal.remove_files().await
+    }
+}

@@ -1,0 +1,137 @@
+//! Appends, and the commits that make them durable.
+//!
+//! A commit starts as soon as the last one has ended, and takes whatever has come meanwhile. Small
+//! appends of any number of logs share one journal write. A log with much to commit goes straight
+//! to its segment instead, because writing it twice would halve the bandwidth.
+
+use std::io;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_lite::future::yield_now;
+
+use super::journal::{ENTRY_HEADER_BYTES, EntryHeader, FrameBuilder};
+use super::log::{AppendError, Appended, Log, Status};
+use super::store::Store;
+use crate::ids::{LeaderEpoch, Offset};
+use crate::record::BatchHeader;
+use crate::runtime::Runtime;
+
+/// One log's share of a journal write.
+struct Share {
+    log: Rc<Log>,
+    bytes: usize,
+    end: Offset,
+}
+
+impl<R: Runtime> Store<R> {
+    /// Appends a validated batch, or finds that it is a retry of one that the log has. It is
+    /// durable once the log's flushed offset has reached the returned end.
+    pub fn append(
+        self: &Rc<Self>,
+        log: &Rc<Log>,
+        batch: Bytes,
+        epoch: LeaderEpoch,
+        now_ms: i64,
+    ) -> Result<Appended, AppendError> {
+        let mut state = log.state.borrow_mut();
+        if state.status != Status::Online {
+            return Err(AppendError::Offline);
+        }
+        let header = BatchHeader::parse(&batch).expect("the batch has been validated");
+        let log_is_new = state.summary.end == Offset(0);
+        if let Some(stored) = state.summary.producers.check(header, log_is_new)? {
+            let (base, max_timestamp) = (stored.base_offset, stored.max_timestamp);
+            let end = base + i64::from(header.last_offset_delta()) + 1;
+            return Ok(Appended { base, end, max_timestamp });
+        }
+        self.unwritten_bytes.set(self.unwritten_bytes.get() + batch.len());
+        let appended = state.push(batch, epoch, now_ms);
+        drop(state);
+        self.schedule_commit(log);
+        self.note_change();
+        Ok(appended)
+    }
+
+    fn schedule_commit(self: &Rc<Self>, log: &Rc<Log>) {
+        let mut state = log.state.borrow_mut();
+        if state.bypassing {
+            return;
+        }
+        if state.uncommitted_bytes >= self.limits.bypass_bytes {
+            state.bypassing = true;
+            return self.runtime.spawn(self.clone().bypass(log.clone()));
+        }
+        if !std::mem::replace(&mut state.in_commit_queue, true) {
+            self.commit_queue.borrow_mut().push_back(log.clone());
+        }
+        // A log with nothing to commit only wants its end noted in the next journal write.
+        if state.uncommitted_bytes > 0 {
+            self.commit_wanted.notify_one();
+        }
+    }
+
+    async fn bypass(self: Rc<Self>, log: Rc<Log>) {
+        let end = log.end_offset();
+        self.check(self.write_tail(&log, end).await);
+        log.state.borrow_mut().bypassing = false;
+        if log.is_writable() {
+            self.schedule_commit(&log);
+        }
+    }
+
+    pub(super) async fn commit_forever(self: Rc<Self>) {
+        self.journal.keep_a_spare();
+        while !self.failed.get() {
+            self.commit_wanted.notified().await;
+            // Holding back acknowledgements is what slows producers to the speed of the segments.
+            while self.unwritten_bytes.get() > self.limits.unwritten_bytes {
+                self.tail_written.notified().await;
+            }
+            // Nothing is submitted until the tasks that are ready have run, so let them join in.
+            yield_now().await;
+            self.check(self.commit().await);
+        }
+    }
+
+    async fn commit(&self) -> io::Result<()> {
+        let room = self.journal.make_room(|| self.note_change()).await?;
+        let shares = self.take_shares(room);
+        if self.failed.get() || shares.iter().all(|share| share.bytes == 0) {
+            return Ok(());
+        }
+        let bytes = shares.iter().map(|share| ENTRY_HEADER_BYTES + share.bytes).sum();
+        let mut frame = FrameBuilder::new(&self.runtime, bytes);
+        for Share { log, bytes, end } in &shares {
+            let state = log.state.borrow();
+            frame.put_header(EntryHeader::new(log.id, state.summary.generation, *end, *bytes));
+            state.tail.copy_last(*bytes, |part| frame.put(part));
+        }
+        self.journal.write(frame).await?;
+        shares.iter().for_each(|share| share.log.mark_flushed(share.end));
+        Ok(())
+    }
+
+    fn take_shares(&self, mut room: usize) -> Vec<Share> {
+        let mut queue = self.commit_queue.borrow_mut();
+        let mut shares = Vec::with_capacity(queue.len());
+        while let Some(log) = queue.pop_front() {
+            let mut state = log.state.borrow_mut();
+            let bytes = if state.bypassing { 0 } else { state.uncommitted_bytes };
+            let Some(left) = room.checked_sub(ENTRY_HEADER_BYTES + bytes) else {
+                queue.push_front(log.clone());
+                self.commit_wanted.notify_one();
+                break;
+            };
+            state.in_commit_queue = false;
+            if state.status == Status::Online {
+                room = left;
+                state.uncommitted_bytes -= bytes;
+                let end = if bytes == 0 { state.flushed } else { state.summary.end };
+                drop(state);
+                shares.push(Share { log, bytes, end });
+            }
+        }
+        shares
+    }
+}

@@ -1,0 +1,171 @@
+//! A data directory as a whole: what it holds at start-up, and the hand-over between two runs.
+//!
+//! Each run of the broker keeps its journals and checkpoints in `journal/<run>-of-<shards>-shards`.
+//! The oldest such directory is the one that counts. A start recovers from it into a new one, and
+//! drops it only when every shard has a checkpoint there. So recovery can be cut off and repeated,
+//! with any number of shards.
+
+use std::cell::RefCell;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::checkpoint::{CONCURRENT_LOGS_UNATTENDED, for_each};
+use super::layout::{self, DELETED_SUFFIX, PARTITION_METADATA};
+use crate::ids::{Offset, PartitionId, ShardId, TopicId};
+use crate::runtime::Runtime;
+
+const JOURNAL: &str = "journal";
+const SET_ASIDE: &str = "set-aside";
+
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub path: PathBuf,
+    number: u64,
+    pub shards: usize,
+}
+
+impl Run {
+    fn new(journal: &Path, number: u64, shards: usize) -> Self {
+        Self { path: journal.join(format!("{number}-of-{shards}-shards")), number, shards }
+    }
+
+    fn parse(journal: &Path, name: &str) -> Option<Self> {
+        let (number, shards) = name.strip_suffix("-shards")?.split_once("-of-")?;
+        Some(Self::new(journal, number.parse().ok()?, shards.parse().ok()?))
+    }
+
+    pub fn checkpoint(&self, shard: ShardId) -> PathBuf {
+        self.path.join(format!("shard-{shard}.checkpoint"))
+    }
+}
+
+/// A partition's segment files, by base offset and size, in order.
+pub type SegmentFiles = Vec<(Offset, u64)>;
+
+/// What the metadata says about the data in a directory.
+pub trait Catalog {
+    /// The id of the topic that has this partition now.
+    fn topic_id(&self, name: &str, partition: i32) -> Option<TopicId>;
+    fn was_deleted(&self, topic: TopicId) -> bool;
+}
+
+pub struct DataDirectory {
+    pub root: PathBuf,
+    pub(super) previous_run: Option<Run>,
+    pub(super) run: Run,
+    pub(super) partitions: Vec<(PartitionId, SegmentFiles)>,
+}
+
+impl DataDirectory {
+    /// Finishes recorded deletions, sets unknown data aside, and prepares a run with `shards` shards.
+    pub async fn open(
+        runtime: &impl Runtime,
+        root: &Path,
+        shards: usize,
+        catalog: &impl Catalog,
+    ) -> io::Result<Self> {
+        let partitions = RefCell::new(Vec::new());
+        let entries = runtime.list_directory(root).await?;
+        let directories = entries.into_iter().filter(|entry| entry.is_directory);
+        for_each(directories, CONCURRENT_LOGS_UNATTENDED, async |entry| {
+            let found = survey(runtime, root, &entry.name, catalog).await?;
+            partitions.borrow_mut().extend(found);
+            Ok(())
+        })
+        .await?;
+
+        let journal = root.join(JOURNAL);
+        runtime.create_directory(&journal).await?;
+        runtime.flush_directory(root).await?;
+        let entries = runtime.list_directory(&journal).await?;
+        let runs = entries.iter().filter_map(|entry| Run::parse(&journal, &entry.name));
+        let previous_run = runs.min_by_key(|run| run.number);
+        // A killed start may have dropped the run before that one without flushing.
+        runtime.flush_directory(&journal).await?;
+        for entry in &entries {
+            let path = journal.join(&entry.name);
+            let ours =
+                entry.name.ends_with(DELETED_SUFFIX) || Run::parse(&journal, &entry.name).is_some();
+            if ours && previous_run.as_ref().is_none_or(|run| run.path != path) {
+                runtime.remove(&path).await?;
+            }
+        }
+        runtime.flush_directory(&journal).await?;
+        let run = Run::new(&journal, previous_run.as_ref().map_or(1, |run| run.number + 1), shards);
+        runtime.create_directory(&run.path).await?;
+        runtime.flush_directory(&journal).await?;
+        Ok(Self { root: root.to_owned(), previous_run, run, partitions: partitions.into_inner() })
+    }
+
+    /// Makes the new run the one that counts, once every shard has recovered. The old one is kept
+    /// if its journal holds records of unknown topics.
+    pub async fn finish_recovery(&self, runtime: &impl Runtime, keep: bool) -> io::Result<()> {
+        let Some(previous) = &self.previous_run else { return Ok(()) };
+        let obsolete = previous.path.with_added_extension(&DELETED_SUFFIX[1..]);
+        if keep {
+            set_aside(runtime, &self.root, &previous.path).await?;
+        } else {
+            runtime.rename(&previous.path, &obsolete).await?;
+        }
+        runtime.flush_directory(&self.root.join(JOURNAL)).await?;
+        runtime.remove(&obsolete).await
+    }
+}
+
+/// Looks into one directory, and returns it if it holds segments of a live partition.
+async fn survey(
+    runtime: &impl Runtime,
+    root: &Path,
+    name: &str,
+    catalog: &impl Catalog,
+) -> io::Result<Option<(PartitionId, SegmentFiles)>> {
+    let path = root.join(name);
+    if name.ends_with(DELETED_SUFFIX) {
+        return runtime.remove(&path).await.map(|()| None);
+    }
+    let Some((topic_name, index)) = layout::parse_partition_directory(name) else {
+        return Ok(None);
+    };
+    let entries = runtime.list_directory(&path).await?;
+    if entries.iter().all(|entry| entry.name == PARTITION_METADATA) {
+        return runtime.remove(&path).await.map(|()| None);
+    }
+    let metadata_path = path.join(PARTITION_METADATA);
+    let metadata = runtime.read_file(&metadata_path).await?;
+    let stored = metadata.and_then(|contents| layout::parse_partition_metadata(&contents));
+    match (stored, catalog.topic_id(topic_name, index)) {
+        (Some(topic), expected) if expected == Some(topic) => {
+            let segments = entries.iter().filter_map(|entry| {
+                layout::parse_segment_file(&entry.name).map(|base| (base, entry.size))
+            });
+            let mut segments: SegmentFiles = segments.collect();
+            segments.sort_unstable();
+            return Ok(Some((PartitionId { topic, index }, segments)));
+        }
+        (Some(topic), _) if catalog.was_deleted(topic) => {
+            let doomed = layout::deleted_directory(root, PartitionId { topic, index });
+            runtime.rename(&path, &doomed).await?;
+            runtime.flush_directory(root).await?;
+            runtime.remove(&doomed).await?;
+        }
+        _ => set_aside(runtime, root, &path).await?,
+    }
+    Ok(None)
+}
+
+async fn set_aside(runtime: &impl Runtime, root: &Path, path: &Path) -> io::Result<()> {
+    let shelf = root.join(SET_ASIDE);
+    let batch = shelf.join(runtime.wall_clock_ms().to_string());
+    let target = batch.join(path.file_name().expect("an entry has a name"));
+    for (directory, parent) in [(&shelf, root), (&batch, shelf.as_path())] {
+        runtime.create_directory(directory).await?;
+        runtime.flush_directory(parent).await?;
+    }
+    runtime.rename(path, &target).await?;
+    tracing::warn!(
+        "{} holds data of a topic that the metadata does not know; moved it to {}",
+        path.display(),
+        target.display()
+    );
+    runtime.flush_directory(&batch).await
+}

@@ -1,0 +1,137 @@
+//! `meta.properties`: whose a data directory is, and in which format.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::layout::invalid;
+use crate::ids::{BrokerId, ClusterId, DirectoryId};
+use crate::runtime::Runtime;
+
+pub const FILE_NAME: &str = "meta.properties";
+const FORMAT_KEY: &str = "corelog.format.version";
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub cluster: ClusterId,
+    pub broker: BrokerId,
+    pub directory: DirectoryId,
+    /// All of the broker's directories, so that the loss of one is noticed.
+    pub siblings: Vec<DirectoryId>,
+}
+
+impl Identity {
+    /// `None` for a directory that no broker has used.
+    pub async fn read(runtime: &impl Runtime, root: &Path) -> io::Result<Option<Self>> {
+        let path = root.join(FILE_NAME);
+        let Some(contents) = runtime.read_file(&path).await? else { return Ok(None) };
+        Self::parse(&contents).map(Some).map_err(|problem| invalid(&path, problem))
+    }
+
+    pub fn parse(contents: &[u8]) -> Result<Self, String> {
+        fn field<T: FromStr>(fields: &HashMap<String, String>, key: &str) -> Result<T, String> {
+            let value = fields.get(key).ok_or_else(|| format!("{key} is missing"))?;
+            value.trim().parse().map_err(|_| format!("{key} is {value:?}, which is not valid"))
+        }
+        let fields = java_properties::read(contents).map_err(|error| error.to_string())?;
+        if !fields.contains_key(FORMAT_KEY) {
+            return Err("this directory was not written by corelog; it may be Apache Kafka's. \
+                        Set log.dirs to another"
+                .into());
+        }
+        let version: u32 = field(&fields, FORMAT_KEY)?;
+        if version != FORMAT_VERSION {
+            return Err(format!(
+                "the data has format {version}, but this corelog reads format {FORMAT_VERSION}; \
+                 run a newer release"
+            ));
+        }
+        let siblings: String = field(&fields, "directory.ids")?;
+        let siblings = siblings.split(',').map(|id| id.trim().parse());
+        Ok(Self {
+            cluster: field(&fields, "cluster.id")?,
+            broker: BrokerId(field(&fields, "broker.id")?),
+            directory: field(&fields, "directory.id")?,
+            siblings: siblings
+                .collect::<Result<_, _>>()
+                .map_err(|e| format!("directory.ids: {e}"))?,
+        })
+    }
+
+    async fn write(&self, runtime: &impl Runtime, root: &Path) -> io::Result<()> {
+        let Self { cluster, broker, directory, siblings } = self;
+        let siblings = siblings.iter().map(DirectoryId::to_string).collect::<Vec<_>>().join(",");
+        let contents = format!(
+            "{FORMAT_KEY}={FORMAT_VERSION}\ncluster.id={cluster}\nbroker.id={broker}\n\
+             directory.id={directory}\ndirectory.ids={siblings}\n"
+        );
+        runtime.replace_file(&root.join(FILE_NAME), contents.into_bytes()).await
+    }
+}
+
+/// Checks that the directories belong to this broker and that none is missing, and gives new ones
+/// an identity. `found` holds what [`Identity::read`] returned for each of `roots`.
+pub async fn claim(
+    runtime: &impl Runtime,
+    roots: &[PathBuf],
+    found: Vec<Option<Identity>>,
+    cluster: ClusterId,
+    broker: BrokerId,
+) -> io::Result<()> {
+    let new_id = || DirectoryId::generate(|| runtime.random());
+    let ids: Vec<_> =
+        found.iter().map(|found| found.as_ref().map_or_else(new_id, |it| it.directory)).collect();
+    for (root, identity) in roots.iter().zip(&found) {
+        if let Some(problem) = identity.as_ref().and_then(|it| conflict(it, cluster, broker, &ids))
+        {
+            return Err(invalid(&root.join(FILE_NAME), problem));
+        }
+    }
+    // A directory has its own id before any other names it, so that a crash leaves none missing.
+    let mut identities = Vec::new();
+    for ((root, found), &directory) in roots.iter().zip(found).zip(&ids) {
+        let new = Identity { cluster, broker, directory, siblings: vec![directory] };
+        match &found {
+            Some(_) => runtime.flush_directory(root).await?,
+            None => new.write(runtime, root).await?,
+        }
+        identities.push(found.unwrap_or(new));
+    }
+    for (root, identity) in roots.iter().zip(identities) {
+        if identity.siblings != ids {
+            Identity { siblings: ids.clone(), ..identity }.write(runtime, root).await?;
+        }
+    }
+    Ok(())
+}
+
+fn conflict(
+    identity: &Identity,
+    cluster: ClusterId,
+    broker: BrokerId,
+    present: &[DirectoryId],
+) -> Option<String> {
+    if identity.cluster != cluster {
+        return Some(format!(
+            "this directory belongs to cluster {}, not {cluster}; check log.dirs",
+            identity.cluster
+        ));
+    }
+    if identity.broker != broker {
+        return Some(format!(
+            "this directory belongs to broker {0}, not {broker}; set broker.id={0}, or check log.dirs",
+            identity.broker
+        ));
+    }
+    if present.iter().filter(|&&id| id == identity.directory).count() > 1 {
+        return Some("another directory in log.dirs is a copy of this one; remove one".into());
+    }
+    let missing = identity.siblings.iter().find(|id| !present.contains(id))?;
+    Some(format!(
+        "the broker also had a directory with id {missing}, which is not in log.dirs or has been \
+         emptied. Put it back; or, to go on without it, take its id out of directory.ids in each \
+         {FILE_NAME}"
+    ))
+}

@@ -1,0 +1,101 @@
+//! What one log remembers of its idempotent producers, so that a retry adds no duplicate.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{Offset, ProducerId};
+use crate::record::BatchHeader;
+
+/// Clients keep at most this many batches of a partition in flight.
+const REMEMBERED_BATCHES: usize = 5;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Producers(FxHashMap<ProducerId, Producer>);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Producer {
+    epoch: i16,
+    last_append_ms: i64,
+    batches: VecDeque<StoredBatch>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredBatch {
+    first_sequence: i32,
+    last_sequence: i32,
+    pub base_offset: Offset,
+    pub max_timestamp: i64,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SequenceError {
+    #[error("the producer's epoch is {given}, but epoch {current} has replaced it")]
+    StaleEpoch { given: i16, current: i16 },
+    #[error("the batch begins at sequence {given}; expected {expected}")]
+    OutOfOrder { given: i32, expected: i32 },
+}
+
+impl Producers {
+    /// Decides whether a batch may follow. If it is a retry, returns what was stored for it.
+    pub fn check(
+        &self,
+        batch: &BatchHeader,
+        log_is_new: bool,
+    ) -> Result<Option<StoredBatch>, SequenceError> {
+        let Some(id) = batch.producer_id() else { return Ok(None) };
+        let (given, epoch) = (batch.base_sequence(), batch.producer_epoch());
+        let expected = match self.0.get(&id) {
+            // Here nothing can have expired, so a later batch is overtaking the producer's first.
+            None if log_is_new => 0,
+            None => given,
+            Some(known) if epoch < known.epoch => {
+                return Err(SequenceError::StaleEpoch { given: epoch, current: known.epoch });
+            }
+            Some(known) if epoch > known.epoch => 0,
+            Some(known) => {
+                let sequences = (given, batch.last_sequence());
+                let mut stored = known.batches.iter();
+                if let Some(&same) =
+                    stored.find(|b| (b.first_sequence, b.last_sequence) == sequences)
+                {
+                    return Ok(Some(same));
+                }
+                known
+                    .batches
+                    .back()
+                    .map_or(0, |last| last.last_sequence.checked_add(1).unwrap_or(0))
+            }
+        };
+        if given == expected {
+            Ok(None)
+        } else {
+            Err(SequenceError::OutOfOrder { given, expected })
+        }
+    }
+
+    /// Accounts for a batch that is in the log.
+    pub fn record(&mut self, batch: &BatchHeader, now_ms: i64) {
+        let Some(id) = batch.producer_id().filter(|_| !batch.is_control()) else { return };
+        let producer = self.0.entry(id).or_default();
+        if producer.epoch != batch.producer_epoch() {
+            producer.epoch = batch.producer_epoch();
+            producer.batches.clear();
+        }
+        if producer.batches.len() == REMEMBERED_BATCHES {
+            producer.batches.pop_front();
+        }
+        producer.last_append_ms = now_ms;
+        producer.batches.push_back(StoredBatch {
+            first_sequence: batch.base_sequence(),
+            last_sequence: batch.last_sequence(),
+            base_offset: batch.base_offset(),
+            max_timestamp: batch.max_timestamp(),
+        });
+    }
+
+    pub fn forget_idle_since(&mut self, cutoff_ms: i64) {
+        self.0.retain(|_, producer| producer.last_append_ms > cutoff_ms);
+    }
+}

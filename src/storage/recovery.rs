@@ -1,0 +1,294 @@
+//! Brings a store back: the last checkpoint, then what the segments hold beyond it, then the journal.
+//!
+//! Damage past the last known flush is a torn tail, and is cut. Damage before it is corruption:
+//! the log stays offline and its files stay as they are. Nothing is changed until the whole journal
+//! has been read, because it may tell of later flushes.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::checkpoint::{CONCURRENT_LOGS_UNATTENDED, Checkpoint, for_each};
+use super::directory::{DataDirectory, SegmentFiles};
+use super::journal::{self, Entry};
+use super::layout;
+use super::log::{FileEnd, Log, LogSpec, Status, Summary};
+use super::scan::{Rest, scan_segment};
+use super::store::{Store, StoreLimits};
+use crate::ids::{Offset, PartitionId, ShardId};
+use crate::record::batches;
+use crate::runtime::{DirectFile, Flush, Runtime};
+
+/// What the metadata says about a partition of which there is data.
+pub enum Claim {
+    Ours(LogSpec),
+    /// Another shard owns it, or it has been deleted.
+    NotOurs,
+    Unknown,
+}
+
+/// What is known of a log before its segments are read.
+#[derive(Default)]
+struct Evidence {
+    summary: Option<Summary>,
+    files: Option<SegmentFiles>,
+}
+
+struct Recovering {
+    log: Rc<Log>,
+    /// What a damaged log keeps for the next start.
+    checkpointed: Summary,
+    known_flushed: Offset,
+    damage: Option<String>,
+    /// The last segment holds something, or something else, than the checkpoint says.
+    unsettled: bool,
+    /// The journal's batches for a damaged log.
+    unapplied: Vec<u8>,
+}
+
+impl<R: Runtime> Store<R> {
+    /// Recovers the logs that `claim` gives to this shard, up to a checkpoint of the new run. Also
+    /// returns whether the journal held records of unknown topics.
+    pub async fn recover(
+        runtime: R,
+        directory: &DataDirectory,
+        shard: ShardId,
+        limits: StoreLimits,
+        claim: impl Fn(PartitionId) -> Claim,
+    ) -> io::Result<(Rc<Self>, bool)> {
+        let store = Self::new(runtime, directory, shard, limits);
+        let mut evidence = BTreeMap::<PartitionId, Evidence>::new();
+        for (id, files) in &directory.partitions {
+            evidence.entry(*id).or_default().files = Some(files.clone());
+        }
+        let mut journals = Vec::new();
+        if let Some(run) = &directory.previous_run {
+            // With as many shards as before, each partition has the owner that it had.
+            let same_owners = run.shards == directory.run.shards;
+            for old in (0..run.shards).map(ShardId).filter(|&old| !same_owners || old == shard) {
+                let checkpoint = Checkpoint::read(&store.runtime, &run.checkpoint(old)).await?;
+                journals.push((&run.path, old, checkpoint.as_ref().map(|it| it.replay_from)));
+                for summary in checkpoint.into_iter().flat_map(|it| it.logs) {
+                    let id = summary.id;
+                    evidence.entry(id).or_default().summary = Some(summary);
+                }
+            }
+        }
+        // Without its checkpoints, nothing says that a damaged end was never acknowledged.
+        let flushes_known =
+            !journals.is_empty() && journals.iter().all(|(.., from)| from.is_some());
+
+        let logs = RefCell::new(BTreeMap::new());
+        for_each(evidence, CONCURRENT_LOGS_UNATTENDED, async |(id, evidence)| {
+            if let Claim::Ours(spec) = claim(id) {
+                let recovering = store.open_log(spec, evidence, flushes_known).await?;
+                logs.borrow_mut().insert(id, recovering);
+            }
+            Ok(())
+        })
+        .await?;
+
+        let mut logs = logs.into_inner();
+        let mut found_unknown = false;
+        let now_ms = store.runtime.wall_clock_ms();
+        for (path, old, from) in journals {
+            journal::replay(&store.runtime, path, old, from, |entry| {
+                if let Some(recovering) = logs.get_mut(&entry.log) {
+                    return recovering.replay(&entry, now_ms);
+                }
+                match claim(entry.log) {
+                    Claim::Ours(spec) => {
+                        let recovering = Recovering::new(store.create_log(spec));
+                        logs.entry(entry.log).or_insert(recovering).replay(&entry, now_ms);
+                    }
+                    Claim::NotOurs => {}
+                    Claim::Unknown => found_unknown = true,
+                }
+            })
+            .await?;
+        }
+
+        for_each(logs.into_values(), CONCURRENT_LOGS_UNATTENDED, async |log| {
+            store.settle(log).await
+        })
+        .await?;
+        store.checkpoint(CONCURRENT_LOGS_UNATTENDED).await?;
+        Ok((store, found_unknown))
+    }
+
+    async fn open_log(
+        &self,
+        spec: LogSpec,
+        evidence: Evidence,
+        flushes_known: bool,
+    ) -> io::Result<Recovering> {
+        let log = self.create_log(spec);
+        let directory_exists = evidence.files.is_some();
+        let files = evidence.files.unwrap_or_default();
+        let first_base = files.first().map_or(Offset(0), |&(base, _)| base);
+        let checkpointed = evidence.summary.unwrap_or_else(|| Summary::new(log.id, first_base));
+        let mut summary = checkpointed.clone();
+        let may_cut = summary.damaged_below.take().is_none() && flushes_known;
+
+        let damage = match missing_data(&log, &summary, &files) {
+            None => self.scan_new_data(&log, &mut summary, &files, may_cut).await?,
+            missing => missing,
+        };
+        let active = summary.active();
+        let file_size = size_of_file(&files, active.base);
+        let unsettled = file_size.is_some_and(|size| {
+            size != u64::from(active.size.0) || active.is_empty() || summary.end != checkpointed.end
+        });
+        *log.files.lock().await = FileEnd {
+            directory_exists,
+            file_exists: file_size.is_some(),
+            file_size: file_size.unwrap_or(0),
+            partial_block: None,
+        };
+        log.state.borrow_mut().restore(summary);
+        let known_flushed = checkpointed.damaged_below.unwrap_or(checkpointed.end);
+        Ok(Recovering {
+            log,
+            checkpointed,
+            known_flushed,
+            damage,
+            unsettled,
+            unapplied: Vec::new(),
+        })
+    }
+
+    /// Extends `summary` by the intact batches that follow it. Returns what is corrupt, if anything.
+    async fn scan_new_data(
+        &self,
+        log: &Log,
+        summary: &mut Summary,
+        files: &SegmentFiles,
+        may_cut: bool,
+    ) -> io::Result<Option<String>> {
+        let (config, now_ms) = (log.state.borrow().config, self.runtime.wall_clock_ms());
+        // What was appended since a checkpoint has no gaps; a whole log may, if it was compacted.
+        let follows = |base: Offset, end: Offset| base == end || (base > end && !may_cut);
+        let first = files.partition_point(|&(base, _)| base < summary.active().base);
+        for (index, &(base, file_size)) in files.iter().enumerate().skip(first) {
+            if base != summary.active().base {
+                if !follows(base, summary.end) {
+                    let end = summary.end;
+                    return Ok(Some(at(
+                        log,
+                        base,
+                        &format!("the log before it ends at offset {end}"),
+                    )));
+                }
+                summary.roll(base);
+            }
+            let start = summary.active().size;
+            if file_size == u64::from(start.0) {
+                continue;
+            }
+            let file = self.segment_file(log, base, false).await?;
+            let rest = scan_segment(&self.runtime, &*file, start, file_size, |batch| {
+                let fits = follows(batch.base_offset(), summary.end)
+                    && summary.active().can_index(batch.last_offset(), batch.size());
+                fits.then(|| summary.push(batch, &config, now_ms)).is_some()
+            })
+            .await?;
+            // A segment is trimmed and flushed before the next one is created.
+            let is_last = index + 1 == files.len();
+            if rest != Rest::Nothing && !(is_last && (may_cut || rest == Rest::Padding)) {
+                return Ok(Some(ends_early(log, summary)));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn settle(&self, recovering: Recovering) -> io::Result<()> {
+        let Recovering { log, checkpointed, known_flushed, unsettled, mut unapplied, .. } =
+            recovering;
+        let incomplete = || ends_early(&log, &log.state.borrow().summary);
+        let damage = recovering.damage.or((log.end_offset() < known_flushed).then(incomplete));
+        let mut files = log.files.lock().await;
+        let Some(damage) = damage else {
+            let (base, written) = log.state.borrow().written;
+            if unsettled {
+                // Besides cutting a torn tail, this flushes what a killed broker had not.
+                files.file_size = written.0.into();
+                self.segment_file(&log, base, false).await?.truncate(files.file_size).await?;
+                self.runtime.flush_directory(&log.directory).await?;
+            }
+            let replayed = log.state.borrow().tail.bytes();
+            self.unwritten_bytes.set(self.unwritten_bytes.get() + replayed);
+            return Ok(());
+        };
+
+        let tail = std::mem::take(&mut log.state.borrow_mut().tail);
+        let mut saved = Vec::new();
+        tail.copy_last(tail.bytes(), |part| saved.extend_from_slice(part));
+        saved.append(&mut unapplied);
+        let first = batches(&saved).next().map(|batch| batch.header().base_offset());
+        if let Some(first) = first {
+            self.create_log_directory(&log, &mut files).await?;
+            let path = layout::segment_file(&log.directory, first, "unapplied");
+            self.runtime.write_file(&path, 0, saved, Flush::Yes).await?;
+            self.runtime.flush_directory(&log.directory).await?;
+        }
+        tracing::error!(
+            "{damage}, but the log was flushed up to offset {known_flushed}. The partition stays \
+             offline and its files untouched; restore them, or delete the topic"
+        );
+        let summary = Summary { damaged_below: Some(known_flushed), ..checkpointed };
+        log.state.borrow_mut().restore(summary);
+        log.set_status(Status::Damaged);
+        Ok(())
+    }
+}
+
+impl Recovering {
+    fn new(log: Rc<Log>) -> Self {
+        let checkpointed = log.state.borrow().summary.clone();
+        let known_flushed = checkpointed.end;
+        Self { log, checkpointed, known_flushed, damage: None, unsettled: false, unapplied: vec![] }
+    }
+
+    fn replay(&mut self, entry: &Entry<'_>, now_ms: i64) {
+        let state = &mut *self.log.state.borrow_mut();
+        if entry.generation != state.summary.generation {
+            return;
+        }
+        self.known_flushed = self.known_flushed.max(entry.end);
+        for batch in batches(entry.batches) {
+            let header = batch.header();
+            if header.base_offset() == state.summary.end && self.damage.is_none() {
+                state.push(Bytes::copy_from_slice(batch.bytes()), header.leader_epoch(), now_ms);
+            } else if header.next_offset() > state.summary.end {
+                self.unapplied.extend_from_slice(batch.bytes());
+            }
+        }
+    }
+}
+
+fn size_of_file(files: &SegmentFiles, base: Offset) -> Option<u64> {
+    files.binary_search_by_key(&base, |&(base, _)| base).ok().map(|index| files[index].1)
+}
+
+/// Names the first segment whose file is shorter than the checkpoint says.
+fn missing_data(log: &Log, summary: &Summary, files: &SegmentFiles) -> Option<String> {
+    summary.segments.iter().find_map(|segment| {
+        let size = size_of_file(files, segment.base).unwrap_or(0);
+        let problem = || format!("{size} of its {} bytes are there", segment.size);
+        (size < u64::from(segment.size.0)).then(|| at(log, segment.base, &problem()))
+    })
+}
+
+fn ends_early(log: &Log, summary: &Summary) -> String {
+    let (active, end) = (summary.active(), summary.end);
+    at(log, active.base, &format!("no intact batch at position {}, offset {end}", active.size))
+}
+
+fn at(log: &Log, base: Offset, problem: &str) -> String {
+    let path: PathBuf = layout::segment_file(&log.directory, base, layout::LOG);
+    format!("{}: {problem}", path.display())
+}

@@ -1,0 +1,214 @@
+//! One shard's logs in one data directory, and what they share: the journal, open files and the
+//! cache. The other files of this module add the store's behaviour, one concern each.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+
+use lru::LruCache;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use tokio::sync::{Mutex, Notify, Semaphore};
+
+use super::cache::Cache;
+use super::directory::DataDirectory;
+use super::journal::Journal;
+use super::layout;
+use super::log::{Log, LogSpec, Status};
+use super::read::Load;
+use crate::ids::{Offset, PartitionId, ShardId};
+use crate::runtime::Runtime;
+
+/// More reads than this in flight would queue ahead of commits in the device.
+const CONCURRENT_READS: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub struct StoreLimits {
+    /// Commits wait while the tails hold more than this. A checkpoint starts at half of it.
+    pub unwritten_bytes: usize,
+    pub cache_bytes: usize,
+    /// A log with this much to commit skips the journal.
+    pub bypass_bytes: usize,
+    pub journal_bytes: usize,
+    pub open_files: NonZeroUsize,
+    pub producer_expiration: Duration,
+}
+
+pub struct Store<R: Runtime> {
+    pub(super) runtime: R,
+    pub(super) root: PathBuf,
+    pub(super) limits: StoreLimits,
+    pub(super) logs: RefCell<BTreeMap<PartitionId, Rc<Log>>>,
+    /// Set by the first failed write. Nothing is written after that.
+    pub(super) failed: Cell<bool>,
+
+    pub(super) journal: Rc<Journal<R>>,
+    pub(super) commit_queue: RefCell<VecDeque<Rc<Log>>>,
+    pub(super) commit_wanted: Notify,
+
+    pub(super) unwritten_bytes: Cell<usize>,
+    pub(super) tail_written: Notify,
+    pub(super) checkpoint_path: PathBuf,
+    pub(super) changed_since_checkpoint: Cell<bool>,
+    pub(super) checkpoint_wanted: Notify,
+    pub(super) checkpointing: Mutex<()>,
+
+    pub(super) cache: RefCell<Cache>,
+    pub(super) loads: RefCell<FxHashMap<(PartitionId, Offset), Load>>,
+    pub(super) read_slots: Semaphore,
+    open_files: RefCell<OpenFiles<R::File>>,
+}
+
+type OpenFiles<F> = LruCache<(PartitionId, Offset), Rc<F>, FxBuildHasher>;
+
+impl<R: Runtime> Store<R> {
+    pub(super) fn new(
+        runtime: R,
+        directory: &DataDirectory,
+        shard: ShardId,
+        limits: StoreLimits,
+    ) -> Rc<Self> {
+        let run = &directory.run;
+        Rc::new(Self {
+            journal: Journal::new(runtime.clone(), run.path.clone(), shard, &limits),
+            runtime,
+            root: directory.root.clone(),
+            limits,
+            logs: RefCell::default(),
+            failed: Cell::new(false),
+            commit_queue: RefCell::default(),
+            commit_wanted: Notify::new(),
+            unwritten_bytes: Cell::new(0),
+            tail_written: Notify::new(),
+            checkpoint_path: run.checkpoint(shard),
+            changed_since_checkpoint: Cell::new(false),
+            checkpoint_wanted: Notify::new(),
+            checkpointing: Mutex::new(()),
+            cache: RefCell::new(Cache::new(limits.cache_bytes)),
+            loads: RefCell::default(),
+            read_slots: Semaphore::new(CONCURRENT_READS),
+            open_files: RefCell::new(LruCache::unbounded_with_hasher(FxBuildHasher)),
+        })
+    }
+
+    /// Starts the tasks that commit, checkpoint and age the cache.
+    pub fn start(self: &Rc<Self>) {
+        self.runtime.spawn(self.clone().commit_forever());
+        self.runtime.spawn(self.clone().checkpoint_forever());
+        self.runtime.spawn(self.clone().age_cache_forever());
+    }
+
+    pub fn logs(&self) -> Vec<Rc<Log>> {
+        self.logs.borrow().values().cloned().collect()
+    }
+
+    pub fn log_count(&self) -> usize {
+        self.logs.borrow().len()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed.get()
+    }
+
+    /// Adds an empty log. It gets its directory along with its first segment.
+    pub fn create_log(&self, spec: LogSpec) -> Rc<Log> {
+        let directory = self.root.join(spec.directory_name);
+        let log = Rc::new(Log::empty(spec.id, directory, spec.config));
+        if self.failed.get() {
+            log.set_status(Status::Failed);
+        }
+        self.logs.borrow_mut().insert(spec.id, log.clone());
+        log
+    }
+
+    /// Removes logs whose deletion the metadata has recorded. On return their names are free.
+    pub async fn delete_logs(self: &Rc<Self>, logs: &[Rc<Log>]) {
+        for log in logs {
+            self.logs.borrow_mut().remove(&log.id);
+            log.set_status(Status::Deleted);
+        }
+        let Some(renamed) = self.check(self.rename_deleted(logs).await) else { return };
+        let store = self.clone();
+        self.runtime.spawn_background(async move {
+            for path in renamed {
+                if let Err(error) = store.runtime.remove(&path).await {
+                    tracing::warn!("{error}; the next start tries again");
+                }
+            }
+        });
+    }
+
+    /// A crash while a directory is being emptied must not leave half a partition under its name.
+    async fn rename_deleted(&self, logs: &[Rc<Log>]) -> io::Result<Vec<PathBuf>> {
+        let mut renamed = Vec::new();
+        for log in logs {
+            let files = log.files.lock().await;
+            self.forget(log);
+            if files.directory_exists {
+                let path = layout::deleted_directory(&self.root, log.id);
+                self.runtime.rename(&log.directory, &path).await?;
+                renamed.push(path);
+            }
+        }
+        if !renamed.is_empty() {
+            self.runtime.flush_directory(&self.root).await?;
+        }
+        Ok(renamed)
+    }
+
+    fn forget(&self, log: &Log) {
+        let mut state = log.state.borrow_mut();
+        self.release_unwritten(std::mem::take(&mut state.tail).bytes());
+        state.uncommitted_bytes = 0;
+        self.cache.borrow_mut().forget(log.id);
+        for segment in &state.summary.segments {
+            self.open_files.borrow_mut().pop(&(log.id, segment.base));
+        }
+    }
+
+    pub(super) fn release_unwritten(&self, bytes: usize) {
+        self.unwritten_bytes.set(self.unwritten_bytes.get() - bytes);
+        self.tail_written.notify_waiters();
+    }
+
+    pub(super) async fn segment_file(
+        &self,
+        log: &Log,
+        base: Offset,
+        create: bool,
+    ) -> io::Result<Rc<R::File>> {
+        if let Some(file) = self.open_files.borrow_mut().get(&(log.id, base)) {
+            return Ok(file.clone());
+        }
+        let path = layout::segment_file(&log.directory, base, layout::LOG);
+        let file = Rc::new(self.runtime.open_direct(&path, create).await?);
+        // A descriptor kept for a deleted file would keep its space in use.
+        if !log.is_deleted() {
+            let mut open_files = self.open_files.borrow_mut();
+            open_files.put((log.id, base), file.clone());
+            if open_files.len() > self.limits.open_files.get() {
+                open_files.pop_lru();
+            }
+        }
+        Ok(file)
+    }
+
+    /// Takes the store offline if a write has failed. Nothing is retried, since the kernel may have
+    /// dropped the data; and no checkpoint follows, so the journal keeps all that was acknowledged.
+    pub(super) fn check<T>(&self, outcome: io::Result<T>) -> Option<T> {
+        let fail = |error: &io::Error| {
+            if !self.failed.replace(true) {
+                tracing::error!(
+                    "{error}. {} partitions take no more writes; fix the cause and restart",
+                    self.log_count()
+                );
+                let online = self.logs().into_iter().filter(|log| log.is_writable());
+                online.for_each(|log| log.set_status(Status::Failed));
+            }
+        };
+        outcome.inspect_err(fail).ok()
+    }
+}

@@ -1,0 +1,159 @@
+//! Moves a log's tail into its segment files.
+//!
+//! Direct writes are whole blocks, so each repeats the data in the file's last block and pads its
+//! own end with zeros. A segment is trimmed to its size before the next one's file is created.
+
+use std::io;
+use std::time::Duration;
+
+use super::cache::Class;
+use super::layout::{self, PARTITION_METADATA};
+use super::log::{FileEnd, Log};
+use super::store::Store;
+use crate::ids::{Offset, Position};
+use crate::runtime::{BLOCK_BYTES, DirectFile, Flush, Runtime};
+
+/// A write takes no further chunk once it is this large.
+const WRITE_BYTES: usize = 2 << 20;
+/// A growing file gets a quarter of its size set aside at a time, within these bounds.
+const ALLOCATION_BYTES: (u64, u64) = (2 << 20, 64 << 20);
+/// A written tail stays in memory if a reader was there this recently.
+const FOLLOWED_WITHIN: Duration = Duration::from_secs(10);
+
+impl<R: Runtime> Store<R> {
+    /// Makes the log's files hold it at least up to `end`, flushed.
+    pub(super) async fn write_tail(&self, log: &Log, end: Offset) -> io::Result<()> {
+        let mut files = log.files.lock().await;
+        while log.is_writable() {
+            let (base, written, finished, next_base) = {
+                let state = &mut *log.state.borrow_mut();
+                let (base, written) = state.written;
+                let index = state.summary.segment_index(base);
+                let next_base = state.summary.segments.get(index + 1).map(|next| next.base);
+                let next_chunk = state.tail.front(base, 1).next().map(|chunk| chunk.start);
+                if next_chunk.is_some_and(|start| start >= end) {
+                    break;
+                }
+                (base, written, next_chunk.is_none(), next_base)
+            };
+            match next_base {
+                _ if !finished => self.write_chunks(log, &mut files, base, written).await?,
+                Some(next_base) => {
+                    self.trim(log, &mut files).await?;
+                    *files = FileEnd { directory_exists: true, ..FileEnd::default() };
+                    log.state.borrow_mut().written = (next_base, Position(0));
+                }
+                None => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// Cuts the padding off the file that is being written.
+    pub(super) async fn trim(&self, log: &Log, files: &mut FileEnd) -> io::Result<()> {
+        let (base, written) = log.state.borrow().written;
+        if files.file_size != u64::from(written.0) {
+            files.file_size = written.0.into();
+            self.segment_file(log, base, false).await?.truncate(files.file_size).await?;
+        }
+        Ok(())
+    }
+
+    async fn write_chunks(
+        &self,
+        log: &Log,
+        files: &mut FileEnd,
+        base: Offset,
+        written: Position,
+    ) -> io::Result<()> {
+        if !files.file_exists {
+            self.create_log_directory(log, files).await?;
+            self.segment_file(log, base, true).await?;
+            self.runtime.flush_directory(&log.directory).await?;
+            files.file_exists = true;
+        }
+        let file = self.segment_file(log, base, false).await?;
+        let repeated = written.0 as usize % BLOCK_BYTES;
+        let block_start = u64::from(written.0) - repeated as u64;
+        let partial_block = match files.partial_block.take() {
+            Some(kept) => kept,
+            None if repeated == 0 => Vec::new(),
+            None => file.read(block_start, repeated).await?.to_vec(),
+        };
+        if partial_block.len() != repeated {
+            let path = layout::segment_file(&log.directory, base, layout::LOG);
+            return Err(layout::invalid(&path, "the file has become shorter"));
+        }
+
+        let (mut buffer, filled, end) = self.gather(log, base, &partial_block);
+        let blocks = buffer.as_mut();
+        files.partial_block = Some(blocks[filled - filled % BLOCK_BYTES..filled].to_vec());
+        let file_end = block_start + blocks.len() as u64;
+        if file_end > files.file_size {
+            files.file_size = file_end;
+            // A write that extends its file needs a kernel thread; one into set-aside space does not.
+            if filled >= self.limits.bypass_bytes {
+                files.file_size += (file_end / 4).clamp(ALLOCATION_BYTES.0, ALLOCATION_BYTES.1);
+                // Some file systems cannot do this, and on a full one the write will say so.
+                let _ = file.allocate(files.file_size).await;
+            }
+        }
+        file.write(block_start, buffer).await?;
+        self.mark_written(log, end);
+        Ok(())
+    }
+
+    /// Returns the blocks to write, how many of their bytes are data, and the offset that they reach.
+    fn gather(&self, log: &Log, base: Offset, partial_block: &[u8]) -> (R::Buffer, usize, Offset) {
+        let tail = &mut log.state.borrow_mut().tail;
+        let bytes: usize = tail.front(base, WRITE_BYTES).map(|chunk| chunk.bytes.len()).sum();
+        let padded = (partial_block.len() + bytes).next_multiple_of(BLOCK_BYTES);
+        let mut buffer = self.runtime.buffer(padded);
+        let blocks = buffer.as_mut();
+        let (mut filled, mut end) = (partial_block.len(), base);
+        blocks[..filled].copy_from_slice(partial_block);
+        for chunk in tail.front(base, WRITE_BYTES) {
+            blocks[filled..][..chunk.bytes.len()].copy_from_slice(&chunk.bytes);
+            filled += chunk.bytes.len();
+            end = chunk.end;
+        }
+        blocks[filled..].fill(0);
+        (buffer, filled, end)
+    }
+
+    fn mark_written(&self, log: &Log, end: Offset) {
+        let mut state = log.state.borrow_mut();
+        let now = self.runtime.now();
+        let follower = state.follower.filter(|(seen, _)| now - *seen < FOLLOWED_WITHIN);
+        let before = state.tail.bytes();
+        while let Some(chunk) = state.tail.pop_below(end) {
+            state.written = (chunk.segment, chunk.end_position());
+            if let Some((_, reached)) = follower {
+                let class = if chunk.end <= reached { Class::Consumed } else { Class::Tail };
+                self.cache.borrow_mut().insert(log.id, chunk, class);
+            }
+        }
+        state.uncommitted_bytes = state.uncommitted_bytes.min(state.tail.bytes());
+        self.release_unwritten(before - state.tail.bytes());
+        drop(state);
+        log.mark_flushed(end);
+    }
+
+    pub(super) async fn create_log_directory(
+        &self,
+        log: &Log,
+        files: &mut FileEnd,
+    ) -> io::Result<()> {
+        if files.directory_exists {
+            return Ok(());
+        }
+        self.runtime.create_directory(&log.directory).await?;
+        files.directory_exists = true;
+        // The topic's id is durable first, so that no segment is ever found without its owner.
+        let path = log.directory.join(PARTITION_METADATA);
+        let contents = layout::partition_metadata(log.id.topic);
+        self.runtime.write_file(&path, 0, contents, Flush::Yes).await?;
+        self.runtime.flush_directory(&log.directory).await?;
+        self.runtime.flush_directory(&self.root).await
+    }
+}

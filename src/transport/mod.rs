@@ -1,0 +1,10 @@
+//! Length-prefixed frames on a connection.
+
+mod reader;
+mod writer;
+
+pub use reader::{FrameError, FrameReader};
+pub use writer::{Frame, FrameWriter};
+
+/// A frame begins with its length, as a big-endian `i32`.
+pub const PREFIX_BYTES: usize = 4;

@@ -1,0 +1,94 @@
+//! Splits what a connection sends into frames.
+//!
+//! One read takes many small frames. A large frame gets an allocation of its own, which the log can
+//! then keep instead of copying it. Between frames the reader holds no buffer.
+
+use std::future::poll_fn;
+use std::io;
+use std::task::{Poll, ready};
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::PREFIX_BYTES;
+use crate::runtime::Stream;
+
+const READ_BYTES: usize = 64 << 10;
+/// After a large frame another is likely, and whatever is read with its prefix must be copied.
+const READ_BYTES_AFTER_LARGE: usize = 1 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub enum FrameError {
+    #[error("the peer closed the connection")]
+    Closed,
+    #[error("a frame announces {announced} bytes; the limit is {limit}")]
+    Length { announced: i32, limit: usize },
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+#[derive(Default)]
+pub struct FrameReader {
+    buffer: BytesMut,
+    last_was_large: bool,
+}
+
+impl FrameReader {
+    /// Waits for the next frame's length, so that the caller can find room before reading the rest.
+    pub async fn length(
+        &mut self,
+        stream: &impl Stream,
+        limit: usize,
+    ) -> Result<usize, FrameError> {
+        while self.buffer.len() < PREFIX_BYTES {
+            let room = if self.last_was_large { READ_BYTES_AFTER_LARGE } else { READ_BYTES };
+            poll_fn(|cx| {
+                if self.buffer.is_empty() {
+                    self.buffer = BytesMut::new();
+                }
+                ready!(stream.poll_readable(cx))?;
+                self.make_room(room);
+                let read = stream.poll_read(cx, &mut self.buffer);
+                if read.is_pending() {
+                    self.buffer = BytesMut::from(&self.buffer[..]);
+                }
+                Poll::Ready(check(ready!(read)))
+            })
+            .await?;
+        }
+        let announced = (&self.buffer[..]).get_i32();
+        let length = usize::try_from(announced).ok().filter(|&length| length <= limit);
+        length.ok_or(FrameError::Length { announced, limit })
+    }
+
+    /// Reads the frame whose length was just returned.
+    pub async fn body(&mut self, stream: &impl Stream, length: usize) -> Result<Bytes, FrameError> {
+        let whole = PREFIX_BYTES + length;
+        self.last_was_large = whole > READ_BYTES / 2;
+        if self.buffer.len() < whole {
+            // With room for the next prefix, one read ends this frame and announces the next.
+            self.make_room(if self.last_was_large { whole + PREFIX_BYTES } else { READ_BYTES });
+        }
+        while self.buffer.len() < whole {
+            check(poll_fn(|cx| stream.poll_read(cx, &mut self.buffer)).await)?;
+        }
+        self.buffer.advance(PREFIX_BYTES);
+        let frame = self.buffer.split_to(length).freeze();
+        if self.buffer.len() <= PREFIX_BYTES {
+            // Lets go of the allocation, which now belongs to the frames alone.
+            self.buffer = BytesMut::from(&self.buffer[..]);
+        }
+        Ok(frame)
+    }
+
+    fn make_room(&mut self, capacity: usize) {
+        if self.buffer.capacity() < capacity {
+            let mut larger = BytesMut::with_capacity(capacity);
+            larger.extend_from_slice(&self.buffer);
+            self.buffer = larger;
+        }
+    }
+}
+
+fn check(read: io::Result<usize>) -> Result<(), FrameError> {
+    if read? == 0 { Err(FrameError::Closed) } else { Ok(()) }
+}

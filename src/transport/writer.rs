@@ -1,0 +1,63 @@
+//! Sends frames, many in one call and without joining their parts.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use smallvec::SmallVec;
+
+use crate::runtime::Stream;
+
+/// Linux takes no more parts in one call.
+const MAX_PARTS: usize = 1024;
+/// No socket takes more at once, so listing further parts would be wasted.
+const MAX_CALL_BYTES: usize = 4 << 20;
+
+/// The parts of a frame, its length prefix included.
+pub type Frame = SmallVec<[Bytes; 1]>;
+
+#[derive(Default)]
+pub struct FrameWriter {
+    parts: VecDeque<Bytes>,
+    bytes: usize,
+}
+
+impl FrameWriter {
+    pub fn push(&mut self, frame: Frame) {
+        self.bytes += frame.iter().map(Bytes::len).sum::<usize>();
+        self.parts.extend(frame);
+    }
+
+    pub fn unsent_bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Sends everything that was pushed.
+    pub fn poll_send(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &impl Stream,
+    ) -> Poll<io::Result<()>> {
+        while self.bytes > 0 {
+            let mut listed = 0;
+            let slices: SmallVec<[IoSlice<'_>; 16]> = (self.parts.iter().take(MAX_PARTS))
+                .take_while(|part| {
+                    listed += part.len();
+                    listed - part.len() < MAX_CALL_BYTES
+                })
+                .map(|part| IoSlice::new(part))
+                .collect();
+            let mut sent = ready!(stream.poll_write(cx, &slices))?;
+            drop(slices);
+            self.bytes -= sent;
+            while let Some(part) = self.parts.pop_front_if(|part| part.len() <= sent) {
+                sent -= part.len();
+            }
+            if let Some(part) = self.parts.front_mut() {
+                part.advance(sent);
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
