@@ -3,8 +3,12 @@
 pub mod cli;
 pub mod client;
 pub mod config;
+pub mod controller;
 pub mod ids;
+pub mod metadata;
 pub mod record;
+pub mod refusal;
 pub mod runtime;
+pub mod shard;
 pub mod storage;
 pub mod transport;

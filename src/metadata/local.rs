@@ -1,0 +1,144 @@
+//! The metadata of a single node, in one file of a data directory.
+//!
+//! Each line is a CRC-32 and some JSON: first the cluster's id, then one list of changes a commit.
+//! The file is rewritten at each start, and whenever it has doubled.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Change, ClusterImage, MetadataStore};
+use crate::ids::ClusterId;
+use crate::runtime::{Flush, Runtime};
+use crate::storage::layout::invalid;
+
+const FILE_NAME: &str = "cluster.metadata";
+const LEAST_BYTES_TO_REWRITE: u64 = 1 << 20;
+
+pub struct LocalStore<R> {
+    runtime: R,
+    path: PathBuf,
+    bytes: u64,
+    rewritten_bytes: u64,
+    failed: bool,
+}
+
+impl<R: Runtime> LocalStore<R> {
+    pub fn path(directory: &Path) -> PathBuf {
+        directory.join(FILE_NAME)
+    }
+
+    /// `None` if the directory holds no metadata.
+    pub async fn read(
+        runtime: &R,
+        directory: &Path,
+    ) -> io::Result<Option<(ClusterId, Vec<Change>)>> {
+        let path = Self::path(directory);
+        let Some(contents) = runtime.read_file(&path).await? else { return Ok(None) };
+        let corrupt = |line| invalid(&path, format!("line {line} is corrupt; restore the file"));
+        parse(&contents).map(Some).map_err(corrupt)
+    }
+
+    /// Replaces what the directory holds with `image`.
+    pub async fn create(runtime: R, directory: &Path, image: &ClusterImage) -> io::Result<Self> {
+        let path = Self::path(directory);
+        let mut store = Self { runtime, path, bytes: 0, rewritten_bytes: 0, failed: false };
+        store.rewrite(image).await?;
+        Ok(store)
+    }
+
+    async fn rewrite(&mut self, image: &ClusterImage) -> io::Result<()> {
+        let contents = [line(&image.cluster_id), line(&image.as_changes())].concat();
+        (self.bytes, self.rewritten_bytes) = (contents.len() as u64, contents.len() as u64);
+        self.runtime.replace_file(&self.path, contents).await
+    }
+
+    async fn write(&mut self, changes: &[Change], after: &ClusterImage) -> io::Result<()> {
+        if self.bytes > LEAST_BYTES_TO_REWRITE.max(2 * self.rewritten_bytes) {
+            return self.rewrite(after).await;
+        }
+        let (position, line) = (self.bytes, line(&changes));
+        self.bytes += line.len() as u64;
+        self.runtime.write_file(&self.path, position, line, Flush::Yes).await
+    }
+}
+
+impl<R: Runtime> MetadataStore for LocalStore<R> {
+    fn commit<'a>(
+        &'a mut self,
+        changes: &'a [Change],
+        after: &'a ClusterImage,
+    ) -> LocalBoxFuture<'a, io::Result<()>> {
+        let commit = async {
+            if self.failed {
+                return Err(invalid(&self.path, "an earlier write has failed; restart the broker"));
+            }
+            self.write(changes, after).await.inspect_err(|_| self.failed = true)
+        };
+        commit.boxed_local()
+    }
+}
+
+fn line(value: &impl Serialize) -> Vec<u8> {
+    let json = serde_json::to_string(value).expect("metadata is plain data");
+    format!("{:08x} {json}\n", crc32fast::hash(json.as_bytes())).into_bytes()
+}
+
+fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
+    let (checksum, json) = str::from_utf8(line).ok()?.strip_suffix('\n')?.split_once(' ')?;
+    let intact = u32::from_str_radix(checksum, 16) == Ok(crc32fast::hash(json.as_bytes()));
+    intact.then(|| serde_json::from_str(json).ok())?
+}
+
+/// Fails with the number of a corrupt line.
+fn parse(contents: &[u8]) -> Result<(ClusterId, Vec<Change>), usize> {
+    let mut lines = contents.split_inclusive(|&byte| byte == b'\n');
+    let cluster_id = lines.next().and_then(parse_line).ok_or(1_usize)?;
+    let mut changes: Vec<Change> = lines.next().and_then(parse_line).ok_or(2_usize)?;
+    let mut lines = (3..).zip(lines).peekable();
+    while let Some((number, line)) = lines.next() {
+        match parse_line::<Vec<Change>>(line) {
+            Some(commit) => changes.extend(commit),
+            // A commit that a crash cut off lacks its end, or has zeros for some of its sectors.
+            None if lines.peek().is_none() && (!line.ends_with(b"\n") || line.contains(&0)) => {}
+            None => return Err(number),
+        }
+    }
+    Ok((cluster_id, changes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::ProducerId;
+
+    fn file() -> Vec<u8> {
+        let commit = |end| line(&[Change::ReserveProducerIds(ProducerId(end))]);
+        [line(&ClusterId::generate(|| 7)), commit(1), commit(2), commit(3)].concat()
+    }
+
+    #[test]
+    fn a_torn_last_commit_is_dropped() {
+        let whole = file();
+        assert_eq!(parse(&whole).unwrap().1.len(), 3);
+        assert_eq!(parse(&whole[..whole.len() - 5]).unwrap().1.len(), 2);
+        let mut holed = whole.clone();
+        holed[whole.len() - 20..][..10].fill(0);
+        assert_eq!(parse(&holed).unwrap().1.len(), 2);
+    }
+
+    #[test]
+    fn a_changed_byte_is_corruption_in_any_line() {
+        let whole = file();
+        let ends = whole.iter().enumerate().filter(|&(_, &byte)| byte == b'\n');
+        for (number, (end, _)) in (1..).zip(ends) {
+            let mut changed = whole.clone();
+            changed[end - 3] ^= 1;
+            assert_eq!(parse(&changed).unwrap_err(), number);
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! How a shard's share of `memory.limit.bytes` and of the open files is divided.
+
+use std::num::NonZeroUsize;
+
+use crate::config::BrokerConfig;
+use crate::storage::StoreLimits;
+
+/// A direct write of this size costs about as much as passing through the journal does.
+const BYPASS_BYTES: usize = 128 << 10;
+/// The larger the journal, the longer a recovery takes.
+const MAX_JOURNAL_BYTES: usize = 512 << 20;
+const MAX_OPEN_SEGMENTS: usize = 8192;
+
+/// Each use has a part of its own, so that none can starve the work that would free its memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub request_bytes: usize,
+    pub reply_bytes: usize,
+    /// For each data directory.
+    pub store: StoreLimits,
+}
+
+impl Limits {
+    /// `descriptors` is the process's limit on open files. Half of it is left for connections.
+    pub fn new(config: &BrokerConfig, descriptors: usize) -> Self {
+        let (shards, directories) = (config.cpus.len(), config.log_dirs.len());
+        let eighth = config.memory_limit_bytes / shards / 8;
+        let unwritten_bytes = (2 * eighth / directories).min(MAX_JOURNAL_BYTES / 2);
+        let open_files = (descriptors / 2 / shards / directories).min(MAX_OPEN_SEGMENTS);
+        Self {
+            request_bytes: eighth,
+            reply_bytes: eighth,
+            // The last eighth is slack: for buffers on their way to disk, and partly filled ones.
+            store: StoreLimits {
+                unwritten_bytes,
+                cache_bytes: 5 * eighth / directories - unwritten_bytes,
+                bypass_bytes: BYPASS_BYTES,
+                journal_bytes: (2 * unwritten_bytes).max(8 * BYPASS_BYTES),
+                open_files: NonZeroUsize::new(open_files).unwrap_or(NonZeroUsize::MIN),
+                producer_expiration: config.producer_id_expiration,
+            },
+        }
+    }
+}

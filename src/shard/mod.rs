@@ -1,0 +1,191 @@
+//! What one core owns: its partitions, its stores, and its snapshot of the metadata.
+//!
+//! Nothing here is shared. Another core reaches a shard by sending it a closure.
+
+mod append;
+mod control;
+mod fetch;
+mod limits;
+mod offsets;
+mod partition;
+mod topics;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use kafka_protocol::ResponseError;
+use rustc_hash::FxHashMap;
+use tokio::sync::oneshot;
+
+pub use append::{Append, Stored};
+pub use fetch::{Bell, FetchLimits, FetchTarget, Fetched};
+pub use limits::Limits;
+pub use offsets::OffsetQuery;
+
+use crate::config::BrokerConfig;
+use crate::ids::{BrokerId, ClusterId, PartitionId, ShardId};
+use crate::metadata::{ClusterImage, TopicDefinition};
+use crate::runtime::{Budget, Inbox, Mailbox, Runtime, mailbox};
+use crate::storage::Store;
+use control::ControllerHost;
+use partition::Partition;
+
+pub struct Shard<R: Runtime> {
+    pub runtime: R,
+    pub id: ShardId,
+    pub config: Arc<BrokerConfig>,
+    /// Charged from a request's length prefix until its reply is ready.
+    pub requests: Rc<Budget>,
+    /// Charged from then until the reply has been sent.
+    pub replies: Rc<Budget>,
+    limits: Limits,
+    mailboxes: Arc<[Mailbox<Self>]>,
+    broker_id: Cell<BrokerId>,
+    image: RefCell<Rc<ClusterImage>>,
+    /// One for each data directory.
+    stores: RefCell<Vec<Rc<Store<R>>>>,
+    partitions: RefCell<FxHashMap<PartitionId, Rc<Partition<R>>>>,
+    stopping: Cell<bool>,
+    /// On the first shard only.
+    controller: OnceCell<ControllerHost>,
+}
+
+/// A shard's place in its broker, before a core has taken it.
+pub struct Seat<R: Runtime> {
+    id: ShardId,
+    config: Arc<BrokerConfig>,
+    limits: Limits,
+    mailboxes: Arc<[Mailbox<Shard<R>>]>,
+    inbox: Inbox<Shard<R>>,
+}
+
+impl<R: Runtime> Seat<R> {
+    /// One seat for each CPU of `config`.
+    pub fn all(config: &Arc<BrokerConfig>, limits: Limits) -> Vec<Self> {
+        let (mailboxes, inboxes): (Vec<_>, Vec<_>) = config.cpus.iter().map(|_| mailbox()).unzip();
+        let mailboxes: Arc<[_]> = mailboxes.into();
+        let seat = |(id, inbox)| {
+            let (config, mailboxes) = (config.clone(), mailboxes.clone());
+            Self { id: ShardId(id), config, limits, mailboxes, inbox }
+        };
+        inboxes.into_iter().enumerate().map(seat).collect()
+    }
+
+    /// Makes an empty shard on the calling core, which from now on runs its messages.
+    pub fn occupy(self, runtime: R) -> Rc<Shard<R>> {
+        let nobody = BrokerId(-1);
+        let no_image = ClusterImage::new(ClusterId(uuid::Uuid::nil()), nobody, Vec::new());
+        let shard = Rc::new(Shard {
+            runtime,
+            id: self.id,
+            config: self.config,
+            requests: Budget::new(self.limits.request_bytes),
+            replies: Budget::new(self.limits.reply_bytes),
+            limits: self.limits,
+            mailboxes: self.mailboxes,
+            broker_id: Cell::new(nobody),
+            image: RefCell::new(Rc::new(no_image)),
+            stores: RefCell::default(),
+            partitions: RefCell::default(),
+            stopping: Cell::new(false),
+            controller: OnceCell::new(),
+        });
+        shard.runtime.spawn(self.inbox.deliver_to(shard.clone()));
+        shard
+    }
+}
+
+impl<R: Runtime> Shard<R> {
+    pub fn broker_id(&self) -> BrokerId {
+        self.broker_id.get()
+    }
+
+    pub fn image(&self) -> Rc<ClusterImage> {
+        self.image.borrow().clone()
+    }
+
+    pub fn shard_count(&self) -> usize {
+        self.mailboxes.len()
+    }
+
+    /// The shard that owns one of a topic's partitions.
+    pub fn owner(&self, topic: &TopicDefinition, partition: i32) -> ShardId {
+        ShardId(((topic.first_slot + partition as u64) % self.shard_count() as u64) as usize)
+    }
+
+    /// Has `message` run on a shard, after all that this one has posted there before.
+    pub async fn post(
+        self: &Rc<Self>,
+        to: ShardId,
+        message: impl FnOnce(&Rc<Self>) + Send + 'static,
+    ) {
+        if to == self.id { message(self) } else { self.mailboxes[to.0].send(message).await }
+    }
+
+    /// Runs `task` on a shard. Once begun it runs to its end, even if the caller goes away.
+    pub async fn call<T: Send + 'static>(
+        self: &Rc<Self>,
+        to: ShardId,
+        task: impl AsyncFnOnce(Rc<Self>) -> T + Send + 'static,
+    ) -> T {
+        let (reply, answer) = oneshot::channel();
+        let start = move |shard: &Rc<Self>| {
+            let there = shard.clone();
+            shard.runtime.spawn(async move { _ = reply.send(task(there).await) });
+        };
+        self.post(to, start).await;
+        answered(answer).await
+    }
+
+    /// Runs `task` on every shard at once.
+    pub async fn call_all<T: Send + 'static>(
+        self: &Rc<Self>,
+        task: impl AsyncFnOnce(Rc<Self>) -> T + Clone + Send + 'static,
+    ) -> Vec<T> {
+        join_all((0..self.shard_count()).map(|to| self.call(ShardId(to), task.clone()))).await
+    }
+
+    fn partition(&self, id: PartitionId) -> Result<Rc<Partition<R>>, ResponseError> {
+        if self.stopping.get() {
+            return Err(ResponseError::NotLeaderOrFollower);
+        }
+        self.partitions.borrow().get(&id).cloned().ok_or(ResponseError::UnknownTopicOrPartition)
+    }
+}
+
+/// Waits for another shard's answer. It fails to come only when the process is ending.
+pub async fn answered<T>(answer: oneshot::Receiver<T>) -> T {
+    match answer.await {
+        Ok(answer) => answer,
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// Work sorted by the shard that must do it, so that a request costs one message to each.
+pub struct ByShard<T>(smallvec::SmallVec<[(ShardId, Vec<T>); 2]>);
+
+impl<T> Default for ByShard<T> {
+    fn default() -> Self {
+        Self(smallvec::SmallVec::new())
+    }
+}
+
+impl<T> ByShard<T> {
+    pub fn push(&mut self, shard: ShardId, item: T) {
+        match self.0.iter_mut().find(|(id, _)| *id == shard) {
+            Some((_, items)) => items.push(item),
+            None => self.0.push((shard, vec![item])),
+        }
+    }
+
+    /// The shard that has all of the work, if one does.
+    pub fn only_shard(&self) -> Option<ShardId> {
+        if let [(shard, _)] = self.0[..] { Some(shard) } else { None }
+    }
+
+    pub fn into_groups(self) -> impl Iterator<Item = (ShardId, Vec<T>)> {
+        self.0.into_iter()
+    }
+}

@@ -1,0 +1,39 @@
+//! Answers which offset a partition has at its ends, or at a time.
+
+use kafka_protocol::ResponseError;
+
+use super::Shard;
+use super::partition::read_error;
+use crate::ids::{LeaderEpoch, PartitionId};
+use crate::runtime::Runtime;
+use crate::storage::Found;
+
+#[derive(Clone, Copy, Debug)]
+pub enum OffsetQuery {
+    Earliest,
+    Latest,
+    LargestTimestamp,
+    FirstAtOrAfter(i64),
+}
+
+impl<R: Runtime> Shard<R> {
+    pub async fn find_offset(
+        &self,
+        id: PartitionId,
+        epoch: Option<LeaderEpoch>,
+        query: OffsetQuery,
+    ) -> Result<Option<Found>, ResponseError> {
+        let partition = self.partition(id)?;
+        partition.check_read(epoch)?;
+        let (store, log, until) = (&partition.store, &partition.log, partition.high_watermark());
+        let end =
+            |offset| Some(Found { offset, timestamp: -1, leader_epoch: partition.leader_epoch });
+        let found = match query {
+            OffsetQuery::Earliest => Ok(end(log.start_offset())),
+            OffsetQuery::Latest => Ok(end(until)),
+            OffsetQuery::LargestTimestamp => store.find_largest_timestamp(log, until).await,
+            OffsetQuery::FirstAtOrAfter(timestamp) => store.find_time(log, timestamp, until).await,
+        };
+        found.map_err(read_error)
+    }
+}
