@@ -1,11 +1,13 @@
 //! corelog: a Kafka-compatible message broker. `docs/architecture.md` explains how the modules fit.
 
+pub mod api;
 pub mod cli;
 pub mod client;
 pub mod config;
 pub mod controller;
 pub mod ids;
 pub mod metadata;
+pub mod node;
 pub mod record;
 pub mod refusal;
 pub mod runtime;

@@ -11,7 +11,9 @@ mod install_tools;
 mod offsets;
 mod produce;
 mod properties;
+mod serve;
 mod spelling;
+mod stop;
 mod topics;
 
 use std::io::{self, Write};
@@ -29,6 +31,10 @@ use clap::{CommandFactory, Parser};
     infer_long_args = true
 )]
 enum Command {
+    /// Run a broker
+    Serve(serve::Args),
+    /// Stop brokers on this machine, and wait until they have ended
+    Stop(stop::Args),
     /// Create, list, describe, grow or delete topics
     Topics(topics::Args),
     /// Write each line of standard input to a topic
@@ -47,6 +53,8 @@ enum Command {
 
 /// Kafka's scripts, without their `.sh`, and the command that stands in for each.
 const SCRIPTS: &[(&str, &str)] = &[
+    ("kafka-server-start", "serve"),
+    ("kafka-server-stop", "stop"),
     ("kafka-topics", "topics"),
     ("kafka-console-producer", "produce"),
     ("kafka-console-consumer", "consume"),
@@ -57,6 +65,8 @@ const SCRIPTS: &[(&str, &str)] = &[
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Command::Serve(args) => serve::run(args),
+            Command::Stop(args) => stop::run(args),
             Command::Topics(args) => topics::run(args),
             Command::Produce(args) => produce::run(args),
             Command::Consume(args) => consume::run(args),

@@ -1,0 +1,101 @@
+//! What a handler is given, and what it returns.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::{BufMut, Bytes};
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use kafka_protocol::messages::ResponseHeader;
+use kafka_protocol::protocol::{Encodable, HeaderVersion, StrBytes};
+
+use super::affinity::Affinity;
+use super::fetch::FetchSession;
+use crate::metadata::{Broker, Endpoint};
+use crate::refusal::Refusal;
+use crate::runtime::Runtime;
+use crate::shard::Shard;
+use crate::transport::{Frame, PREFIX_BYTES};
+
+/// Why a connection is closed.
+#[derive(Debug)]
+pub struct Hangup(pub String);
+
+pub enum Reply {
+    Now(Frame),
+    /// First polled when all earlier replies are ready. An empty frame sends nothing.
+    Later(LocalBoxFuture<'static, Result<Frame, Hangup>>),
+}
+
+impl Reply {
+    pub fn later(frame: impl Future<Output = Result<Frame, Hangup>> + 'static) -> Self {
+        Self::Later(frame.boxed_local())
+    }
+}
+
+/// A connection as its handlers see it.
+pub struct Client<R: Runtime> {
+    pub shard: Rc<Shard<R>>,
+    pub state: ClientState,
+}
+
+/// What goes along when a connection moves to another shard.
+pub struct ClientState {
+    pub listener: Arc<str>,
+    pub affinity: Affinity,
+    pub fetch_session: Cell<Option<FetchSession>>,
+}
+
+/// One request.
+pub struct Call<R: Runtime> {
+    pub client: Rc<Client<R>>,
+    pub version: i16,
+    pub correlation_id: i32,
+    pub frame_bytes: usize,
+}
+
+impl<R: Runtime> Call<R> {
+    pub fn shard(&self) -> &Rc<Shard<R>> {
+        &self.client.shard
+    }
+
+    /// Where this client reaches `broker`: on the listener that it came by.
+    pub fn endpoint<'a>(&self, broker: &'a Broker) -> Option<&'a Endpoint> {
+        broker.endpoints.iter().find(|endpoint| *endpoint.listener == *self.client.state.listener)
+    }
+
+    pub fn reply<M: Encodable + HeaderVersion>(&self, response: &M) -> Result<Reply, Hangup> {
+        self.frame(response).map(Reply::Now)
+    }
+
+    pub fn frame<M: Encodable + HeaderVersion>(&self, response: &M) -> Result<Frame, Hangup> {
+        let header = ResponseHeader::default().with_correlation_id(self.correlation_id);
+        let header_version = M::header_version(self.version);
+        let encode = || -> anyhow::Result<Vec<u8>> {
+            let size =
+                header.compute_size(header_version)? + response.compute_size(self.version)?;
+            let mut frame = Vec::with_capacity(PREFIX_BYTES + size);
+            frame.put_i32(size.try_into()?);
+            header.encode(&mut frame, header_version)?;
+            response.encode(&mut frame, self.version)?;
+            Ok(frame)
+        };
+        let frame =
+            encode().map_err(|error| Hangup(format!("cannot encode the reply: {error}")))?;
+        Ok(Frame::from([Bytes::from(frame)]))
+    }
+}
+
+/// Copies, so that the text does not keep a request's frame in memory.
+pub fn text(text: &str) -> StrBytes {
+    StrBytes::from_string(text.to_owned())
+}
+
+/// The error code and message of a reply's entry.
+pub fn status<T>(outcome: &Result<T, Refusal>) -> (i16, Option<StrBytes>) {
+    /// A message may quote what the client sent, and must still fit a string of the protocol.
+    const MAX_MESSAGE_BYTES: usize = 2000;
+    let Err(Refusal { error, message }) = outcome else { return (0, None) };
+    (error.code(), Some(text(&message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)])))
+}

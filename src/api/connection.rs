@@ -1,0 +1,249 @@
+//! One client's connection: reads and dispatches requests while earlier ones wait, and sends the
+//! replies in request order.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use super::call::{Client, ClientState, Hangup, Reply};
+use super::dispatch;
+use crate::ids::ShardId;
+use crate::runtime::{Charge, Runtime, Sleep, Stream};
+use crate::shard::Shard;
+use crate::transport::{Frame, FrameError, FrameReader, FrameWriter};
+
+const MAX_PENDING_REQUESTS: usize = 1024;
+/// A client with this much still to receive gets no further request read or reply prepared.
+const MAX_UNSENT_BYTES: usize = 1 << 20;
+/// Roughly what a request in flight costs besides its frame.
+const REQUEST_OVERHEAD_BYTES: usize = 512;
+/// The connection is looked at this many times within `connections.max.idle.ms`.
+const IDLE_CHECKS: u32 = 4;
+
+type Detached<R> = <<R as Runtime>::Stream as Stream>::Detached;
+
+/// Has the shard `to` serve a connection that came in by `listener`.
+pub async fn accept<R: Runtime>(
+    shard: &Rc<Shard<R>>,
+    to: ShardId,
+    socket: Detached<R>,
+    listener: Arc<str>,
+) {
+    let state =
+        ClientState { listener, affinity: Default::default(), fetch_session: Cell::new(None) };
+    hand_over(shard, to, socket, state, FrameReader::default()).await;
+}
+
+async fn hand_over<R: Runtime>(
+    shard: &Rc<Shard<R>>,
+    to: ShardId,
+    socket: Detached<R>,
+    state: ClientState,
+    reader: FrameReader,
+) {
+    shard.post(to, move |shard| start(shard, socket, state, reader)).await;
+}
+
+fn start<R: Runtime>(
+    shard: &Rc<Shard<R>>,
+    socket: Detached<R>,
+    state: ClientState,
+    mut reader: FrameReader,
+) {
+    let connection = Connection {
+        client: Rc::new(Client { shard: shard.clone(), state }),
+        stream: shard.runtime.attach(socket),
+        pending: RefCell::default(),
+        ready_bytes: Cell::new(0),
+        idle_checks: Cell::new(0),
+    };
+    shard.runtime.spawn(async move {
+        match connection.serve(&mut reader).await {
+            Ok(to) => {
+                let Connection { client, stream, .. } = connection;
+                let Some(Client { shard, state }) = Rc::into_inner(client) else { return };
+                hand_over(&shard, to, stream.detach(), state, reader).await;
+            }
+            Err(End::Gone) => {}
+            Err(End::Hangup(Hangup(reason))) => {
+                let peer =
+                    connection.stream.peer().map_or("a client".into(), |peer| peer.to_string());
+                tracing::warn!("closing the connection from {peer}: {reason}");
+            }
+        }
+    });
+}
+
+enum End {
+    /// The client has left, or has been idle for too long.
+    Gone,
+    Hangup(Hangup),
+}
+
+impl From<io::Error> for End {
+    fn from(_: io::Error) -> Self {
+        Self::Gone
+    }
+}
+
+impl From<FrameError> for End {
+    fn from(error: FrameError) -> Self {
+        match error {
+            FrameError::Closed | FrameError::Io(_) => Self::Gone,
+            FrameError::Length { .. } => Self::Hangup(Hangup(format!(
+                "{error} (socket.request.max.bytes). Is it a Kafka client, and without TLS?"
+            ))),
+        }
+    }
+}
+
+struct Connection<R: Runtime> {
+    client: Rc<Client<R>>,
+    stream: R::Stream,
+    /// In request order, each with the memory that it holds.
+    pending: RefCell<VecDeque<(Reply, Charge)>>,
+    /// The bytes of the pending replies that are ready.
+    ready_bytes: Cell<usize>,
+    /// How many have passed since something was last received or sent.
+    idle_checks: Cell<u32>,
+}
+
+#[derive(Default)]
+struct Outgoing {
+    writer: FrameWriter,
+    charges: Vec<Charge>,
+}
+
+impl<R: Runtime> Connection<R> {
+    /// Returns the shard to move to, once every reply has been sent.
+    async fn serve(&self, reader: &mut FrameReader) -> Result<ShardId, End> {
+        let mut reading = pin!(self.read_requests(reader));
+        let mut ending = None;
+        let mut outgoing = Outgoing::default();
+        let mut idle_check = self.next_idle_check();
+        poll_fn(|cx| {
+            if ending.is_none()
+                && let Poll::Ready(outcome) = reading.as_mut().poll(cx)
+            {
+                ending = Some(outcome);
+            }
+            let was_full = self.is_full();
+            let all_sent = self.poll_replies(cx, &mut outgoing)?.is_ready();
+            if was_full && !self.is_full() {
+                cx.waker().wake_by_ref();
+            }
+            // The requests before a bad one still get their replies.
+            if let Some(outcome) = ending.take_if(|end| all_sent || matches!(end, Err(End::Gone))) {
+                return Poll::Ready(outcome);
+            }
+            // A client that has read all that it was sent, and waits for more, is not idle.
+            if !all_sent && outgoing.writer.unsent_bytes() == 0 {
+                self.idle_checks.set(0);
+            }
+            self.poll_idle(cx, &mut idle_check).map(|()| Err(End::Gone))
+        })
+        .await
+    }
+
+    async fn read_requests(&self, reader: &mut FrameReader) -> Result<ShardId, End> {
+        let shard = &self.client.shard;
+        loop {
+            // `serve` polls again when there is room.
+            poll_fn(|_| if self.is_full() { Poll::Pending } else { Poll::Ready(()) }).await;
+            let length = reader.length(&self.stream, shard.config.request_max_bytes).await?;
+            if let Some(to) = self.client.state.affinity.take_move(shard.id) {
+                return Ok(to);
+            }
+            let charge = shard.requests.reserve(length + REQUEST_OVERHEAD_BYTES).await;
+            let frame = reader.body(&self.stream, length).await?;
+            self.idle_checks.set(0);
+            let entry = match dispatch(&self.client, frame).await.map_err(End::Hangup)? {
+                Reply::Now(frame) => {
+                    let bytes = frame_bytes(&frame);
+                    self.ready_bytes.update(|ready| ready + bytes);
+                    (Reply::Now(frame), shard.replies.charge(bytes))
+                }
+                later => (later, charge),
+            };
+            self.pending.borrow_mut().push_back(entry);
+            shard.runtime.yield_if_due().await;
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.pending.borrow().len() >= MAX_PENDING_REQUESTS
+            || self.ready_bytes.get() >= MAX_UNSENT_BYTES
+    }
+
+    /// Sends the replies that are ready, in one call if it can. Ready when none is left.
+    fn poll_replies(&self, cx: &mut Context<'_>, outgoing: &mut Outgoing) -> Poll<Result<(), End>> {
+        let Outgoing { writer, charges } = outgoing;
+        loop {
+            let mut waiting = false;
+            while !waiting && writer.unsent_bytes() < MAX_UNSENT_BYTES {
+                match self.poll_next_reply(cx) {
+                    Poll::Ready(Ok(frame)) => {
+                        charges.push(self.client.shard.replies.charge(frame_bytes(&frame)));
+                        writer.push(frame);
+                    }
+                    Poll::Ready(Err(hangup)) => {
+                        let _ = writer.poll_send(cx, &self.stream);
+                        return Poll::Ready(Err(End::Hangup(hangup)));
+                    }
+                    Poll::Pending => waiting = true,
+                }
+            }
+            let unsent = writer.unsent_bytes();
+            let sent = writer.poll_send(cx, &self.stream);
+            if writer.unsent_bytes() < unsent {
+                self.idle_checks.set(0);
+            }
+            ready!(sent)?;
+            charges.clear();
+            if self.pending.borrow().is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            if waiting {
+                return Poll::Pending;
+            }
+        }
+    }
+
+    fn poll_next_reply(&self, cx: &mut Context<'_>) -> Poll<Result<Frame, Hangup>> {
+        let mut pending = self.pending.borrow_mut();
+        let outcome = match pending.front_mut() {
+            None => return Poll::Pending,
+            Some((Reply::Later(future), _)) => ready!(future.as_mut().poll(cx)),
+            Some((Reply::Now(frame), _)) => {
+                self.ready_bytes.update(|ready| ready - frame_bytes(frame));
+                Ok(std::mem::take(frame))
+            }
+        };
+        pending.pop_front();
+        Poll::Ready(outcome)
+    }
+
+    fn next_idle_check(&self) -> Sleep {
+        let shard = &self.client.shard;
+        shard.runtime.sleep(shard.config.connections_max_idle / IDLE_CHECKS)
+    }
+
+    /// Counting checks spares each request a look at the clock.
+    fn poll_idle(&self, cx: &mut Context<'_>, check: &mut Sleep) -> Poll<()> {
+        while self.idle_checks.get() <= IDLE_CHECKS {
+            ready!(Pin::new(&mut *check).poll(cx));
+            self.idle_checks.update(|checks| checks + 1);
+            *check = self.next_idle_check();
+        }
+        Poll::Ready(())
+    }
+}
+
+fn frame_bytes(frame: &Frame) -> usize {
+    frame.iter().map(|part| part.len()).sum()
+}

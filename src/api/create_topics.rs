@@ -1,0 +1,104 @@
+//! CreateTopics.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use kafka_protocol::ResponseError::{InvalidConfig, InvalidReplicaAssignment, InvalidRequest};
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::{
+    CreatableTopicConfigs, CreatableTopicResult,
+};
+use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse, TopicName};
+
+use super::call::{Call, Hangup, Reply, status};
+use crate::controller::{NewTopic, Placement};
+use crate::ids::BrokerId;
+use crate::metadata::Topic;
+use crate::refusal::Refusal;
+use crate::runtime::Runtime;
+
+const FIRST_VERSION_WITH_SETTINGS: i16 = 5;
+
+pub async fn handle<R: Runtime>(
+    call: Call<R>,
+    request: CreateTopicsRequest,
+) -> Result<Reply, Hangup> {
+    let mut asked = IndexMap::new();
+    for topic in request.topics {
+        let twice =
+            |entry: &mut _| *entry = Err(Refusal::new(InvalidRequest, "The topic is named twice."));
+        asked.entry(topic.name.clone()).and_modify(twice).or_insert_with(|| new_topic(topic));
+    }
+    let (names, topics): (Vec<_>, Vec<_>) = asked.into_iter().unzip();
+    let validate_only = request.validate_only;
+    let creation = call.shard().decide(move |controller| {
+        let outcomes = topics.into_iter().map(|topic| controller.create_topic(topic?)).collect();
+        if validate_only {
+            controller.discard();
+        }
+        outcomes
+    });
+    let outcomes = creation.await.unwrap_or_else(|refusal| vec![Err(refusal); names.len()]);
+    let mut results: Vec<_> = names
+        .into_iter()
+        .zip(outcomes)
+        .map(|(name, outcome)| result(&call, name, outcome))
+        .collect();
+    if validate_only {
+        results.iter_mut().for_each(|result| result.topic_id = uuid::Uuid::nil());
+    }
+    call.reply(&CreateTopicsResponse::default().with_topics(results))
+}
+
+fn new_topic(mut asked: CreatableTopic) -> Result<NewTopic, Refusal> {
+    let partitions = Some(asked.num_partitions).filter(|&count| count != -1);
+    let replication_factor = Some(asked.replication_factor).filter(|&factor| factor != -1);
+    let placement = if asked.assignments.is_empty() {
+        Placement::Spread { partitions, replication_factor }
+    } else if partitions.is_some() || replication_factor.is_some() {
+        let message = "Give either an assignment, or a partition count and replication factor.";
+        return Err(Refusal::new(InvalidRequest, message));
+    } else {
+        asked.assignments.sort_by_key(|assignment| assignment.partition_index);
+        if !(0..).zip(&asked.assignments).all(|(index, it)| it.partition_index == index) {
+            let message = "The partitions must be numbered from 0, without gaps or repeats.";
+            return Err(Refusal::new(InvalidReplicaAssignment, message));
+        }
+        let replicas =
+            asked.assignments.iter().map(|it| it.broker_ids.iter().map(|id| BrokerId(id.0)));
+        Placement::Assigned(replicas.map(Iterator::collect).collect())
+    };
+    let overrides = asked.configs.iter().map(|setting| {
+        let no_value = || Refusal::new(InvalidConfig, format!("{:?} has no value.", setting.name));
+        Ok((setting.name.to_string(), setting.value.as_ref().ok_or_else(no_value)?.to_string()))
+    });
+    let overrides = overrides.collect::<Result<BTreeMap<_, _>, Refusal>>()?;
+    Ok(NewTopic { name: asked.name.to_string(), placement, overrides })
+}
+
+fn result<R: Runtime>(
+    call: &Call<R>,
+    name: TopicName,
+    outcome: Result<Arc<Topic>, Refusal>,
+) -> CreatableTopicResult {
+    let mut result = CreatableTopicResult::default().with_name(name);
+    (result.error_code, result.error_message) = status(&outcome);
+    let Some(topic) = outcome.ok().filter(|_| call.version >= FIRST_VERSION_WITH_SETTINGS) else {
+        return result;
+    };
+    let settings =
+        call.shard().config.describe_topic(&topic.overrides).into_iter().map(|setting| {
+            CreatableTopicConfigs::default()
+                .with_name(setting.name.into())
+                .with_value(setting.value.map(Into::into))
+                .with_read_only(setting.read_only)
+                .with_config_source(setting.source.code())
+                .with_is_sensitive(setting.sensitive)
+        });
+    result
+        .with_topic_id(topic.id.0)
+        .with_num_partitions(topic.partitions.len() as i32)
+        .with_replication_factor(topic.partitions[0].replicas.len() as i16)
+        .with_configs(Some(settings.collect()))
+}

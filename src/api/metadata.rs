@@ -1,0 +1,134 @@
+//! Metadata, which also creates the topics that it is allowed to.
+
+use indexmap::IndexSet;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{self, MetadataRequest, MetadataResponse};
+use rustc_hash::FxHashMap;
+
+use super::call::{Call, Hangup, Reply, text};
+use super::describe_cluster::CLUSTER_OPERATIONS;
+use super::topic_ref::TopicRef;
+use crate::controller::{NewTopic, check_topic_name};
+use crate::ids::{BrokerId, TopicId};
+use crate::metadata::{ClusterImage, Topic};
+use crate::runtime::Runtime;
+
+/// A bit for each ACL operation that applies to a topic: read, write, create, delete, alter,
+/// describe, and describing and altering its settings. Every client may do all of them.
+const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+const FIRST_VERSION_WITH_NULL_NAMES: i16 = 12;
+
+pub async fn handle<R: Runtime>(call: Call<R>, request: MetadataRequest) -> Result<Reply, Hangup> {
+    // Version 0 has no null, and asks for all topics with an empty list.
+    let asked = request.topics.filter(|topics| call.version > 0 || !topics.is_empty());
+    let asked: Option<IndexSet<TopicRef>> = asked.map(|topics| {
+        let references = topics.into_iter().map(|topic| match topic.name {
+            Some(name) if topic.topic_id.is_nil() => TopicRef::Name(name.0),
+            _ => TopicRef::Id(TopicId(topic.topic_id)),
+        });
+        references.collect()
+    });
+    let may_create = request.allow_auto_topic_creation && call.shard().config.auto_create_topics;
+    let not_created = match &asked {
+        Some(asked) if may_create => create_missing(&call, asked).await,
+        _ => FxHashMap::default(),
+    };
+
+    let image = call.shard().image();
+    let answer = |reference: TopicRef| match reference.find(&image) {
+        Ok(topic) => describe(topic),
+        Err(unknown) => {
+            let error = not_created.get(&reference).copied().unwrap_or(unknown.error);
+            missing(reference, error, call.version)
+        }
+    };
+    let mut response = cluster(&call, &image).with_topics(match asked {
+        Some(asked) => asked.into_iter().map(answer).collect(),
+        None => image.topics().map(|topic| describe(topic)).collect(),
+    });
+    if request.include_topic_authorized_operations {
+        let found = response.topics.iter_mut().filter(|topic| topic.error_code == 0);
+        found.for_each(|topic| topic.topic_authorized_operations = TOPIC_OPERATIONS);
+    }
+    if request.include_cluster_authorized_operations {
+        response.cluster_authorized_operations = CLUSTER_OPERATIONS;
+    }
+    call.reply(&response)
+}
+
+/// Returns the errors of those that could not be created.
+async fn create_missing<R: Runtime>(
+    call: &Call<R>,
+    asked: &IndexSet<TopicRef>,
+) -> FxHashMap<TopicRef, ResponseError> {
+    let image = call.shard().image();
+    let missing = asked.iter().filter_map(|reference| match reference {
+        TopicRef::Name(name) if image.topic(name).is_none() => Some(name.clone()),
+        _ => None,
+    });
+    let names: Vec<_> = missing.collect();
+    if names.is_empty() {
+        return FxHashMap::default();
+    }
+    let creation = call.shard().decide(move |controller| {
+        let refused = names.into_iter().filter_map(|name| {
+            let refusal =
+                controller.create_topic(NewTopic::with_defaults(name.to_string())).err()?;
+            Some((TopicRef::Name(name), refusal.error))
+        });
+        refused.collect()
+    });
+    creation.await.unwrap_or_default()
+}
+
+fn cluster<R: Runtime>(call: &Call<R>, image: &ClusterImage) -> MetadataResponse {
+    let brokers = image.brokers.iter().filter_map(|broker| {
+        let endpoint = call.endpoint(broker)?;
+        let entry = MetadataResponseBroker::default()
+            .with_node_id(broker.id.0.into())
+            .with_host(text(&endpoint.host))
+            .with_port(endpoint.port.into())
+            .with_rack(broker.rack.as_deref().map(text));
+        Some(entry)
+    });
+    MetadataResponse::default()
+        .with_brokers(brokers.collect())
+        .with_cluster_id(Some(image.cluster_id.to_string().into()))
+        .with_controller_id(image.controller.0.into())
+}
+
+fn describe(topic: &Topic) -> MetadataResponseTopic {
+    let partitions = (0..).zip(&topic.partitions).map(|(index, state)| {
+        MetadataResponsePartition::default()
+            .with_partition_index(index)
+            .with_leader_id(state.leader.0.into())
+            .with_leader_epoch(state.leader_epoch.0)
+            .with_replica_nodes(broker_ids(&state.replicas))
+            .with_isr_nodes(broker_ids(&state.in_sync))
+    });
+    MetadataResponseTopic::default()
+        .with_name(Some(text(&topic.name).into()))
+        .with_topic_id(topic.id.0)
+        .with_partitions(partitions.collect())
+}
+
+fn missing(reference: TopicRef, error: ResponseError, version: i16) -> MetadataResponseTopic {
+    let (error, named) = match &reference {
+        TopicRef::Name(name) => {
+            (check_topic_name(name).map_or_else(|it| it.error, |()| error), true)
+        }
+        TopicRef::Id(_) => (error, version < FIRST_VERSION_WITH_NULL_NAMES),
+    };
+    let (name, id) = reference.into_fields();
+    MetadataResponseTopic::default()
+        .with_error_code(error.code())
+        .with_name(named.then(|| name.into()))
+        .with_topic_id(id)
+}
+
+fn broker_ids(ids: &[BrokerId]) -> Vec<messages::BrokerId> {
+    ids.iter().map(|id| id.0.into()).collect()
+}

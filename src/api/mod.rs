@@ -1,0 +1,87 @@
+//! Kafka's protocol: connections, and one file for each API.
+//!
+//! A connection calls its requests' handlers one after another. A handler does what must happen in
+//! request order, and returns; what waits for a disk or another shard goes into a [`Reply::Later`],
+//! so that the next request can start meanwhile.
+
+mod affinity;
+mod api_versions;
+mod call;
+mod connection;
+mod create_topics;
+mod decode;
+mod delete_topics;
+mod describe_cluster;
+mod describe_configs;
+mod fetch;
+mod find_coordinator;
+mod init_producer_id;
+mod list_offsets;
+mod metadata;
+mod produce;
+mod topic_ref;
+
+use std::ops::RangeInclusive;
+use std::rc::Rc;
+
+use bytes::{Buf, Bytes};
+use kafka_protocol::messages::{ApiKey, RequestHeader};
+
+pub use connection::accept;
+
+use crate::runtime::Runtime;
+use call::{Call, Client, Hangup, Reply};
+use decode::Decoder;
+
+/// One row an API: its versions, its handler, and how many fields a request may have in all.
+macro_rules! apis {
+    ($($key:ident $versions:expr, $handler:ident, $max_fields:expr;)*) => {
+        const APIS: &[(ApiKey, RangeInclusive<i16>)] = &[$((ApiKey::$key, $versions)),*];
+
+        async fn handle<R: Runtime>(key: ApiKey, call: Call<R>, body: Bytes) -> Result<Reply, Hangup> {
+            match key {
+                $(ApiKey::$key if $versions.contains(&call.version) => {
+                    let request = Decoder::new(body, $max_fields).decode(call.version)?;
+                    $handler::handle(call, request).await
+                })*
+                ApiKey::ApiVersions => api_versions::refuse_version(call),
+                ApiKey::Produce if produce::LEGACY_VERSIONS.contains(&call.version) => {
+                    produce::refuse_legacy(&call, &body)
+                }
+                _ => Err(Hangup(format!("{key:?} version {} is not supported", call.version))),
+            }
+        }
+    };
+}
+
+apis! {
+    Produce 3..=13, produce, 1_000_000;
+    Fetch 4..=18, fetch, 2_000_000;
+    ListOffsets 1..=10, list_offsets, 1_000_000;
+    Metadata 0..=13, metadata, 500_000;
+    FindCoordinator 0..=6, find_coordinator, 100_000;
+    ApiVersions 0..=4, api_versions, 100;
+    CreateTopics 2..=7, create_topics, 200_000;
+    DeleteTopics 1..=6, delete_topics, 200_000;
+    InitProducerId 0..=5, init_producer_id, 100;
+    DescribeConfigs 1..=4, describe_configs, 50_000;
+    DescribeCluster 0..=2, describe_cluster, 100;
+}
+
+const MAX_HEADER_FIELDS: usize = 100;
+
+async fn dispatch<R: Runtime>(client: &Rc<Client<R>>, frame: Bytes) -> Result<Reply, Hangup> {
+    let mut start = &frame[..];
+    let (Ok(number), Ok(version)) = (start.try_get_i16(), start.try_get_i16()) else {
+        return Err(Hangup("the request is too short for a header".into()));
+    };
+    let key = ApiKey::try_from(number).map_err(|()| Hangup(format!("there is no API {number}")))?;
+    let frame_bytes = frame.len();
+    let mut decoder = Decoder::new(frame, MAX_HEADER_FIELDS);
+    let header: RequestHeader = decoder.read(key.request_header_version(version))?;
+    let correlation_id = header.correlation_id;
+    // The header shares the frame's memory, which the log can keep only if nothing else does.
+    drop(header);
+    let call = Call { client: client.clone(), version, correlation_id, frame_bytes };
+    handle(key, call, decoder.into_rest()).await
+}

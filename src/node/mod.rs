@@ -1,0 +1,8 @@
+//! A broker as a whole: start-up, wiring and shutdown.
+//!
+//! [`lifecycle`] is generic, and runs in the simulator too. [`process`] puts it on real cores,
+//! sockets and signals.
+
+pub mod lifecycle;
+pub mod lock;
+pub mod process;
