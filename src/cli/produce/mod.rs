@@ -142,9 +142,9 @@ impl Args {
         ensure!(!is_idempotent || acks == -1, "enable.idempotence=true needs acks=all");
         let most_in_flight = if is_idempotent { MAX_IDEMPOTENT_IN_FLIGHT } else { 1 };
         let in_flight = given.take_number("max.in.flight.requests.per.connection")?;
-        // A batch has room for one record of this size, and can still be decompressed.
         let request_bytes = given.take_number("max.request.size")?.unwrap_or(1 << 20);
-        let request_bytes = usize::min(request_bytes, MAX_DECOMPRESSED_BYTES / 2);
+        // With its headers encoded, the longest line must still make a batch that can be read.
+        let request_bytes = usize::min(request_bytes, MAX_DECOMPRESSED_BYTES / 4);
         let options = ProducerOptions {
             acks,
             is_idempotent,
