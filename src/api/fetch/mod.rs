@@ -51,7 +51,9 @@ async fn respond<R: Runtime>(call: &Call<R>, request: FetchRequest) -> Frame {
     let mut results = read(call, &session, limits(), bell.as_ref()).await;
     if let Some(bell) = bell {
         let failed = results.iter().any(|result| result.error.is_some());
-        if !failed && !bell.add(results.iter().map(|result| result.available_bytes).sum()) {
+        let available_bytes = results.iter().map(|result| result.available_bytes).sum();
+        if !failed && available_bytes < min_bytes {
+            bell.add(available_bytes);
             drop(results);
             bell.rung().or(shard.runtime.sleep(max_wait)).await;
             results = read(call, &session, limits(), None).await;
