@@ -199,16 +199,17 @@ impl<R: Runtime> Store<R> {
     /// Takes the store offline if a write has failed. Nothing is retried, since the kernel may have
     /// dropped the data; and no checkpoint follows, so the journal keeps all that was acknowledged.
     pub(super) fn check<T>(&self, outcome: io::Result<T>) -> Option<T> {
-        let fail = |error: &io::Error| {
-            if !self.failed.replace(true) {
-                tracing::error!(
-                    "{error}. {} partitions take no more writes; fix the cause and restart",
-                    self.log_count()
-                );
-                let online = self.logs().into_iter().filter(|log| log.is_writable());
-                online.for_each(|log| log.set_status(Status::Failed));
-            }
-        };
-        outcome.inspect_err(fail).ok()
+        outcome.inspect_err(|error| self.fail(error)).ok()
+    }
+
+    pub(super) fn fail(&self, error: &io::Error) {
+        if !self.failed.replace(true) {
+            tracing::error!(
+                "{error}. {} partitions take no more writes; fix the cause and restart",
+                self.log_count()
+            );
+            let online = self.logs().into_iter().filter(|log| log.is_writable());
+            online.for_each(|log| log.set_status(Status::Failed));
+        }
     }
 }

@@ -24,6 +24,11 @@ impl<R: Runtime> Store<R> {
     /// Makes the log's files hold it at least up to `end`, flushed.
     pub(super) async fn write_tail(&self, log: &Log, end: Offset) -> io::Result<()> {
         let mut files = log.files.lock().await;
+        // The next to take the lock must not build on a failed write, however late the caller acts.
+        self.write_until(log, &mut files, end).await.inspect_err(|error| self.fail(error))
+    }
+
+    async fn write_until(&self, log: &Log, files: &mut FileEnd, end: Offset) -> io::Result<()> {
         while log.is_writable() {
             let (base, written, finished, next_base) = {
                 let state = &mut *log.state.borrow_mut();
@@ -37,9 +42,9 @@ impl<R: Runtime> Store<R> {
                 (base, written, next_chunk.is_none(), next_base)
             };
             match next_base {
-                _ if !finished => self.write_chunks(log, &mut files, base, written).await?,
+                _ if !finished => self.write_chunks(log, files, base, written).await?,
                 Some(next_base) => {
-                    self.trim(log, &mut files).await?;
+                    self.trim(log, files).await?;
                     *files = FileEnd { directory_exists: true, ..FileEnd::default() };
                     log.state.borrow_mut().written = (next_base, Position(0));
                 }
