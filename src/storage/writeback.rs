@@ -153,6 +153,10 @@ impl<R: Runtime> Store<R> {
             return Ok(());
         }
         self.runtime.create_directory(&log.directory).await?;
+        if !self.runtime.list_directory(&log.directory).await?.is_empty() {
+            let problem = "the files of an earlier topic of this name could not be removed";
+            return Err(layout::invalid(&log.directory, problem));
+        }
         files.directory_exists = true;
         // The topic's id is durable first, so that no segment is ever found without its owner.
         let path = log.directory.join(PARTITION_METADATA);
