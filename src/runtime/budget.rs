@@ -21,9 +21,10 @@ impl Budget {
         self.limit.saturating_sub(self.used.get())
     }
 
-    /// Waits until `bytes` fit, or nothing else is charged. Small charges overtake large ones.
+    /// Waits until `bytes` fit, or half of the limit is free. Small charges overtake large ones,
+    /// and some are always there, so a large one cannot wait to be alone.
     pub async fn reserve(self: &Rc<Self>, bytes: usize) -> Charge {
-        while bytes > self.available() && self.used.get() > 0 {
+        while bytes.min(self.limit / 2) > self.available() {
             self.waiting.set(true);
             self.freed.notified().await;
         }
@@ -61,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_charge_beyond_the_limit_waits_until_it_is_alone() {
+    fn a_charge_beyond_the_limit_waits_until_half_is_free() {
         let budget = Budget::new(100);
         let first = budget.reserve(60).now_or_never().unwrap();
         let mut huge = pin!(budget.reserve(500));
@@ -69,6 +70,7 @@ mod tests {
         assert!(budget.reserve(40).now_or_never().is_some());
         assert!(budget.reserve(41).now_or_never().is_none());
 
+        let _small = budget.charge(10);
         drop(first);
         let _huge = huge.now_or_never().unwrap();
         assert_eq!(budget.available(), 0);
