@@ -1,0 +1,170 @@
+//! The runtime's file operations, as steps on the [`Disk`](super::Disk) with random waits between.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use corelog::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush, Sleep};
+
+use super::Machine;
+use super::contents::Contents;
+use super::disk::File;
+
+const USUAL_LATENCY: Duration = Duration::from_millis(2);
+/// Now and then an operation is overtaken by very many others.
+const STALL: Duration = Duration::from_millis(200);
+
+impl Machine {
+    pub(super) fn latency(&self) -> Sleep {
+        self.world.pause(if self.world.one_in(30) { STALL } else { USUAL_LATENCY })
+    }
+
+    async fn look<T>(&self, step: impl FnOnce() -> T) -> T {
+        self.latency().await;
+        let seen = step();
+        self.latency().await;
+        seen
+    }
+
+    async fn change<T>(&self, path: &Path, step: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        self.look(|| {
+            self.disk.changed.notify_waiters();
+            self.disk.check_fault(path).and_then(|()| step())
+        })
+        .await
+    }
+}
+
+impl FileSystem for Machine {
+    type File = OpenFile;
+    type Buffer = Vec<u8>;
+
+    fn buffer(&self, bytes: usize) -> Vec<u8> {
+        assert_eq!(bytes % BLOCK_BYTES, 0, "a buffer is whole blocks");
+        vec![self.world.between(1..=255) as u8; bytes]
+    }
+
+    async fn open_direct(&self, path: &Path, create: bool) -> io::Result<OpenFile> {
+        let open = || self.disk.open(path, create);
+        let file = if create { self.change(path, open).await? } else { self.look(open).await? };
+        Ok(OpenFile { machine: self.clone(), path: path.to_owned(), file })
+    }
+
+    async fn read_file(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
+        self.look(|| match self.disk.open(path, false) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => Ok(Some(file?.contents.borrow().read(0..usize::MAX))),
+        })
+        .await
+    }
+
+    async fn write_file(
+        &self,
+        path: &Path,
+        position: u64,
+        bytes: Vec<u8>,
+        flush: Flush,
+    ) -> io::Result<()> {
+        self.world.witness(&bytes);
+        let (file, position) = (self.open_direct(path, true).await?, position as usize);
+        file.change(|contents| contents.write(position, &bytes)).await?;
+        if file.file.contents.borrow().size() != position + bytes.len() {
+            file.change(|contents| contents.resize(position + bytes.len())).await?;
+        }
+        if flush == Flush::Yes { file.flush(Contents::flush).await } else { Ok(()) }
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.change(from, || self.disk.rename(from, to)).await
+    }
+
+    async fn remove(&self, path: &Path) -> io::Result<()> {
+        for path in self.disk.walk(path).into_iter().chain([path.to_owned()]) {
+            self.change(&path, || self.disk.unlink(&path)).await?;
+        }
+        Ok(())
+    }
+
+    async fn create_directory(&self, path: &Path) -> io::Result<()> {
+        self.change(path, || self.disk.create_directory(path)).await
+    }
+
+    async fn list_directory(&self, path: &Path) -> io::Result<Vec<DirectoryEntry>> {
+        let mut entries = self.look(|| self.disk.list(path)).await?;
+        fastrand::Rng::with_seed(self.world.random()).shuffle(&mut entries);
+        Ok(entries)
+    }
+
+    async fn flush_directory(&self, path: &Path) -> io::Result<()> {
+        self.change(path, || self.disk.flush_directory(path)).await
+    }
+}
+
+#[derive(Clone)]
+pub struct OpenFile {
+    machine: Machine,
+    path: PathBuf,
+    file: Rc<File>,
+}
+
+impl OpenFile {
+    async fn change(&self, step: impl FnOnce(&mut Contents)) -> io::Result<()> {
+        let step = || {
+            step(&mut self.file.contents.borrow_mut());
+            Ok(())
+        };
+        self.machine.change(&self.path, step).await
+    }
+
+    async fn flush(&self, step: impl FnOnce(&mut Contents)) -> io::Result<()> {
+        if self.machine.disk.ignores_flushes.get() { Ok(()) } else { self.change(step).await }
+    }
+
+    /// The range counts as being written for as long as the result lives.
+    fn claim(&self, range: Range<usize>) -> Rc<Range<usize>> {
+        let mut writes = self.file.writes.borrow_mut();
+        writes.retain(|write| write.strong_count() > 0);
+        for other in writes.iter().filter_map(Weak::upgrade) {
+            let apart = other.end <= range.start || range.end <= other.start;
+            assert!(apart, "{}: {other:?} and {range:?} are both in flight", self.path.display());
+        }
+        let range = Rc::new(range);
+        writes.push(Rc::downgrade(&range));
+        range
+    }
+}
+
+impl DirectFile for OpenFile {
+    type Buffer = Vec<u8>;
+
+    async fn write(&self, position: u64, buffer: Vec<u8>) -> io::Result<()> {
+        let (Machine { world, process, .. }, position) = (&self.machine, position as usize);
+        assert_eq!((position % BLOCK_BYTES, buffer.len() % BLOCK_BYTES), (0, 0), "unaligned write");
+        world.witness(&buffer);
+        let (file, range) = (self.clone(), self.claim(position..position + buffer.len()));
+        // A task of its own, since dropping the future does not call the write off.
+        let write = async move {
+            file.change(|contents| contents.write(position, &buffer)).await?;
+            file.flush(|contents| contents.flush_range((*range).clone())).await
+        };
+        world.spawn(*process, write).await
+    }
+
+    async fn read(&self, position: u64, bytes: usize) -> io::Result<Bytes> {
+        let range = position as usize..position as usize + bytes;
+        Ok(self.machine.look(|| self.file.contents.borrow().read(range)).await.into())
+    }
+
+    async fn allocate(&self, size: u64) -> io::Result<()> {
+        self.change(|contents| contents.resize(contents.size().max(size as usize))).await
+    }
+
+    async fn truncate(&self, size: u64) -> io::Result<()> {
+        let _cut = self.claim(size as usize..usize::MAX);
+        self.change(|contents| contents.resize(size as usize)).await?;
+        self.flush(Contents::flush).await
+    }
+}

@@ -1,0 +1,54 @@
+//! Keeps what the brokers of this thread's simulation log, for tests to search and failures to print.
+
+use std::cell::RefCell;
+use std::io;
+use std::sync::Once;
+
+thread_local! {
+    static LINES: RefCell<String> = RefCell::default();
+}
+
+pub fn append(text: &str) {
+    LINES.with_borrow_mut(|lines| lines.push_str(text));
+}
+
+/// Whether one line has all of `parts`.
+pub fn has_line_with(parts: &[&str]) -> bool {
+    LINES.with_borrow(|log| log.lines().any(|line| parts.iter().all(|part| line.contains(part))))
+}
+
+pub struct Capture {
+    seed: u64,
+}
+
+impl Capture {
+    pub fn begin(seed: u64) -> Self {
+        static SUBSCRIBE: Once = Once::new();
+        SUBSCRIBE.call_once(|| {
+            tracing_subscriber::fmt().without_time().with_ansi(false).with_writer(|| Sink).init();
+        });
+        LINES.take();
+        Self { seed }
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}the simulation failed with seed {}", LINES.take(), self.seed);
+        }
+    }
+}
+
+struct Sink;
+
+impl io::Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        append(&String::from_utf8_lossy(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

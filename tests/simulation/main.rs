@@ -1,0 +1,14 @@
+//! The broker's real wiring on a simulated machine, where a seed decides everything: the order of
+//! tasks, the latency of I/O, when the broker crashes and what a power cut leaves.
+//!
+//! [`machine`] is the hardware, [`broker`] runs corelog on it, [`client`] speaks to that, and
+//! [`model`] judges the answers. [`scenarios`] holds the tests.
+//!
+//! `CORELOG_SEEDS=17` or `CORELOG_SEEDS=1000..4000` gives the random scenario other seeds:
+//! `CORELOG_SEEDS=17 cargo test --test simulation random_operations`.
+
+mod broker;
+mod client;
+mod machine;
+mod model;
+mod scenarios;

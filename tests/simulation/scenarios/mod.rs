@@ -1,0 +1,8 @@
+//! The tests. [`random`] looks for faults; the others each bring about one situation.
+
+mod damage;
+mod directories;
+mod fixture;
+mod random;
+mod versions;
+mod waiting;
