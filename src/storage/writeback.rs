@@ -44,7 +44,11 @@ impl<R: Runtime> Store<R> {
             match next_base {
                 _ if !finished => self.write_chunks(log, files, base, written).await?,
                 Some(next_base) => {
-                    self.trim(log, files).await?;
+                    // Even at the right size, since a killed broker may have cut it and not flushed.
+                    if files.file_exists {
+                        let file = self.segment_file(log, base, false).await?;
+                        file.truncate(written.0.into()).await?;
+                    }
                     *files = FileEnd { directory_exists: true, ..FileEnd::default() };
                     log.state.borrow_mut().written = (next_base, Position(0));
                 }
