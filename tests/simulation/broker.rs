@@ -14,10 +14,11 @@ use corelog::metadata::Endpoint;
 use corelog::node::lifecycle;
 use corelog::runtime::Runtime;
 use corelog::shard::{Limits, Seat, Shard};
+use futures_lite::FutureExt;
 use tokio::sync::Notify;
 
 use crate::client::Client;
-use crate::machine::{Disk, Machine, Socket, World};
+use crate::machine::{Disk, Machine, Socket, Step, World};
 
 const LISTENER: &str = "PLAINTEXT";
 pub const HOST: &str = "simulated";
@@ -127,6 +128,20 @@ impl Broker {
         let outcome = self.world.expect("a stop", stop).await;
         self.kill();
         outcome
+    }
+
+    /// Gives up on `work` once the disk has seen `count` steps of these kinds.
+    pub async fn for_steps<T>(
+        &self,
+        kinds: &[Step],
+        count: usize,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let interruption = async {
+            self.disk.steps(kinds, count).await;
+            None
+        };
+        interruption.or(async { Some(work.await) }).await
     }
 
     /// Ends the process. What it has not flushed stays visible, until a power cut takes it.

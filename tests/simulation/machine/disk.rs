@@ -23,7 +23,28 @@ pub struct Disk {
     pub ignores_flushes: Cell<bool>,
 
     fault: RefCell<Option<Fault>>,
-    pub(super) changed: Notify,
+    /// How many of each [`Step`] processes have taken.
+    steps: RefCell<[usize; Step::ALL.len()]>,
+    stepped: Notify,
+}
+
+/// The kinds of change to a disk. A crash right after a rare one needs aiming.
+#[derive(Clone, Copy)]
+pub enum Step {
+    Create,
+    Write,
+    Allocate,
+    Resize,
+    Rename,
+    Remove,
+    Flush,
+}
+
+impl Step {
+    pub const ALL: [Self; 7] = {
+        use Step::*;
+        [Create, Write, Allocate, Resize, Rename, Remove, Flush]
+    };
 }
 
 struct Fault {
@@ -151,6 +172,11 @@ impl Disk {
         Ok(())
     }
 
+    pub(super) fn count(&self, step: Step) {
+        self.steps.borrow_mut()[step as usize] += 1;
+        self.stepped.notify_waiters();
+    }
+
     /// Fails if a fault has been injected for `path`.
     pub(super) fn check_fault(&self, path: &Path) -> io::Result<()> {
         match &mut *self.fault.borrow_mut() {
@@ -218,10 +244,12 @@ impl Disk {
         self.fault.take();
     }
 
-    /// Waits until processes have changed the disk about `count` more times.
-    pub async fn changes(&self, count: usize) {
-        for _ in 0..count {
-            self.changed.notified().await;
+    /// Waits until processes have taken `count` more steps of these kinds.
+    pub async fn steps(&self, kinds: &[Step], count: usize) {
+        let taken = || kinds.iter().map(|&kind| self.steps.borrow()[kind as usize]).sum::<usize>();
+        let before = taken();
+        while taken() - before < count {
+            self.stepped.notified().await;
         }
     }
 

@@ -11,7 +11,7 @@ use corelog::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flus
 
 use super::Machine;
 use super::contents::Contents;
-use super::disk::File;
+use super::disk::{File, Step};
 
 const USUAL_LATENCY: Duration = Duration::from_millis(2);
 /// Now and then an operation is overtaken by very many others.
@@ -29,9 +29,14 @@ impl Machine {
         seen
     }
 
-    async fn change<T>(&self, path: &Path, step: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    async fn change<T>(
+        &self,
+        kind: Step,
+        path: &Path,
+        step: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<T> {
         self.look(|| {
-            self.disk.changed.notify_waiters();
+            self.disk.count(kind);
             self.disk.check_fault(path).and_then(|()| step())
         })
         .await
@@ -49,7 +54,11 @@ impl FileSystem for Machine {
 
     async fn open_direct(&self, path: &Path, create: bool) -> io::Result<OpenFile> {
         let open = || self.disk.open(path, create);
-        let file = if create { self.change(path, open).await? } else { self.look(open).await? };
+        let file = if create {
+            self.change(Step::Create, path, open).await?
+        } else {
+            self.look(open).await?
+        };
         Ok(OpenFile { machine: self.clone(), path: path.to_owned(), file })
     }
 
@@ -70,26 +79,26 @@ impl FileSystem for Machine {
     ) -> io::Result<()> {
         self.world.witness(&bytes);
         let (file, position) = (self.open_direct(path, true).await?, position as usize);
-        file.change(|contents| contents.write(position, &bytes)).await?;
+        file.change(Step::Write, |contents| contents.write(position, &bytes)).await?;
         if file.file.contents.borrow().size() != position + bytes.len() {
-            file.change(|contents| contents.resize(position + bytes.len())).await?;
+            file.change(Step::Resize, |contents| contents.resize(position + bytes.len())).await?;
         }
         if flush == Flush::Yes { file.flush(Contents::flush).await } else { Ok(()) }
     }
 
     async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.change(from, || self.disk.rename(from, to)).await
+        self.change(Step::Rename, from, || self.disk.rename(from, to)).await
     }
 
     async fn remove(&self, path: &Path) -> io::Result<()> {
         for path in self.disk.walk(path).into_iter().chain([path.to_owned()]) {
-            self.change(&path, || self.disk.unlink(&path)).await?;
+            self.change(Step::Remove, &path, || self.disk.unlink(&path)).await?;
         }
         Ok(())
     }
 
     async fn create_directory(&self, path: &Path) -> io::Result<()> {
-        self.change(path, || self.disk.create_directory(path)).await
+        self.change(Step::Create, path, || self.disk.create_directory(path)).await
     }
 
     async fn list_directory(&self, path: &Path) -> io::Result<Vec<DirectoryEntry>> {
@@ -99,7 +108,7 @@ impl FileSystem for Machine {
     }
 
     async fn flush_directory(&self, path: &Path) -> io::Result<()> {
-        self.change(path, || self.disk.flush_directory(path)).await
+        self.change(Step::Flush, path, || self.disk.flush_directory(path)).await
     }
 }
 
@@ -111,16 +120,20 @@ pub struct OpenFile {
 }
 
 impl OpenFile {
-    async fn change(&self, step: impl FnOnce(&mut Contents)) -> io::Result<()> {
+    async fn change(&self, kind: Step, step: impl FnOnce(&mut Contents)) -> io::Result<()> {
         let step = || {
             step(&mut self.file.contents.borrow_mut());
             Ok(())
         };
-        self.machine.change(&self.path, step).await
+        self.machine.change(kind, &self.path, step).await
     }
 
     async fn flush(&self, step: impl FnOnce(&mut Contents)) -> io::Result<()> {
-        if self.machine.disk.ignores_flushes.get() { Ok(()) } else { self.change(step).await }
+        if self.machine.disk.ignores_flushes.get() {
+            Ok(())
+        } else {
+            self.change(Step::Flush, step).await
+        }
     }
 
     /// The range counts as being written for as long as the result lives.
@@ -147,7 +160,7 @@ impl DirectFile for OpenFile {
         let (file, range) = (self.clone(), self.claim(position..position + buffer.len()));
         // A task of its own, since dropping the future does not call the write off.
         let write = async move {
-            file.change(|contents| contents.write(position, &buffer)).await?;
+            file.change(Step::Write, |contents| contents.write(position, &buffer)).await?;
             file.flush(|contents| contents.flush_range((*range).clone())).await
         };
         world.spawn(*process, write).await
@@ -159,12 +172,16 @@ impl DirectFile for OpenFile {
     }
 
     async fn allocate(&self, size: u64) -> io::Result<()> {
-        self.change(|contents| contents.resize(contents.size().max(size as usize))).await
+        self.change(Step::Allocate, |contents| contents.resize(contents.size().max(size as usize)))
+            .await
     }
 
     async fn truncate(&self, size: u64) -> io::Result<()> {
-        let _cut = self.claim(size as usize..usize::MAX);
-        self.change(|contents| contents.resize(size as usize)).await?;
-        self.flush(Contents::flush).await
+        let (file, range) = (self.clone(), self.claim(size as usize..usize::MAX));
+        let truncate = async move {
+            file.change(Step::Resize, |contents| contents.resize(range.start)).await?;
+            file.flush(Contents::flush).await
+        };
+        self.machine.world.spawn(self.machine.process, truncate).await
     }
 }

@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use corelog::runtime::{Runtime, Sleep};
 
-pub use disk::Disk;
+pub use disk::{Disk, Step};
 pub use socket::Socket;
 pub use world::{Process, World, simulate};
 

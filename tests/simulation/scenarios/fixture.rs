@@ -21,6 +21,8 @@ pub const FIRST_TIMESTAMP: i64 = 1_700_000_000_000;
 /// A batch with this much skips the journal.
 pub const LARGE_BYTES: usize = 200 << 10;
 pub const SMALL_BYTES: usize = 1000;
+/// Holds eight small batches.
+pub const SEGMENT_BYTES: usize = 9000;
 
 pub struct Fixture {
     pub world: Rc<World>,
@@ -32,25 +34,26 @@ pub struct Fixture {
     pub logs: [Vec<u8>; 2],
 }
 
-/// Runs `test` with a few seeds. Segments hold about eight small batches.
+/// Runs `test` with a few seeds.
 pub fn with_broker(test: impl AsyncFn(&mut Fixture) + Copy + 'static) {
-    with_segments_of(9000, test);
+    with_segments_of(SEGMENT_BYTES, test);
 }
 
 pub fn with_segments_of(bytes: usize, test: impl AsyncFn(&mut Fixture) + Copy + 'static) {
     for seed in 0..SEEDS_A_TEST {
-        simulate(seed, async move |world| {
-            let broker = Broker::new(&world);
-            broker.start().await.unwrap();
-            let settings = [("segment.bytes", bytes), ("index.interval.bytes", 2000)];
-            let topic = broker.connect().await.create_topic(TOPIC, 2, &settings).await.unwrap();
-            let disk = broker.disk.clone();
-            test(&mut Fixture { world, broker, disk, topic, logs: Default::default() }).await;
-        });
+        simulate(seed, async move |world| test(&mut Fixture::new(world, bytes).await).await);
     }
 }
 
 impl Fixture {
+    pub async fn new(world: Rc<World>, segment_bytes: usize) -> Self {
+        let broker = Broker::new(&world);
+        broker.start().await.unwrap();
+        let settings = [("segment.bytes", segment_bytes), ("index.interval.bytes", 2000)];
+        let topic = broker.connect().await.create_topic(TOPIC, 2, &settings).await.unwrap();
+        Self { world, disk: broker.disk.clone(), broker, topic, logs: Default::default() }
+    }
+
     pub async fn client(&self) -> Client {
         self.broker.connect().await
     }

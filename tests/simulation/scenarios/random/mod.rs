@@ -21,7 +21,7 @@ use kafka_protocol::ResponseError::{
 
 use crate::broker::{Broker, DATA, MORE_DATA};
 use crate::client::{Client, Failure, Outcome};
-use crate::machine::{World, simulate};
+use crate::machine::{Step, World, simulate};
 use crate::model::{Model, Partition, Topic};
 
 const QUICK_SEEDS: Range<u64> = 0..40;
@@ -180,8 +180,11 @@ impl Stage {
     }
 
     async fn busy_time(&self) {
-        let changes = self.broker.disk.changes(self.world.scale(16..=1000));
-        changes.or(self.world.sleep(Duration::from_secs(2))).await;
+        let steps = async {
+            self.broker.disk.steps(&Step::ALL, self.world.scale(16..=1000)).await;
+            self.broker.disk.steps(&[self.world.pick(&Step::ALL)], 1).await;
+        };
+        steps.or(self.world.sleep(Duration::from_secs(2))).await;
     }
 
     async fn end_run(&self) {
@@ -196,14 +199,14 @@ impl Stage {
         self.crash();
     }
 
-    /// Half of the time, gives up on `work` after some changes to the disk.
+    /// Often gives up on `work`, after some steps on the disk.
     async fn perhaps_interrupted<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        let changes = if self.world.one_in(2) { self.world.scale(4..=250) } else { usize::MAX };
-        let interruption = async {
-            self.broker.disk.changes(changes).await;
-            None
-        };
-        async { Some(work.await) }.or(interruption).await
+        let (world, broker) = (&self.world, &self.broker);
+        match world.between(1..=3) {
+            1 => broker.for_steps(&Step::ALL, world.scale(4..=250), work).await,
+            2 => broker.for_steps(&[world.pick(&Step::ALL)], world.scale(1..=30), work).await,
+            _ => Some(work.await),
+        }
     }
 
     fn crash(&self) {
