@@ -91,11 +91,14 @@ async fn sort_out<R: Runtime>(
         for PartitionProduceData { index, records, .. } in partition_data {
             let mut entry =
                 PartitionProduceResponse::default().with_index(index).with_base_offset(-1);
+            let records = records.unwrap_or_default();
+            let header = BatchHeader::parse(&records).ok().copied();
+            let compressed = header.is_some_and(|header| header.codec() != Codec::None);
             let admitted = topic.clone().and_then(|topic| {
                 let (owner, partition) = route(shard, topic, index)?;
                 check_acks(topic, index, request.acks)?;
-                check_header(records.as_deref().unwrap_or_default(), call.version)?;
-                let batch = validate(topic, records.unwrap_or_default(), now_ms, &mut entry)?;
+                check_header(header, call.version)?;
+                let batch = validate(topic, records, now_ms, &mut entry)?;
                 let log_append_time =
                     topic.config.rules.timestamp_type == TimestampType::LogAppendTime;
                 let tag =
@@ -105,8 +108,10 @@ async fn sort_out<R: Runtime>(
             });
             (entry.error_code, entry.error_message) = status(&admitted);
             entries.push(entry);
-            // Decompressing many batches can take long.
-            shard.runtime.yield_if_due().await;
+            // Decompressing or compressing many batches can take long.
+            if compressed || topic.as_ref().is_ok_and(|topic| topic.config.rules.codec.is_some()) {
+                shard.runtime.yield_if_due().await;
+            }
         }
         let (name, id) = reference.into_fields();
         let response = TopicProduceResponse::default().with_name(name.into()).with_topic_id(id);
@@ -132,12 +137,12 @@ fn check_acks(topic: &Topic, index: i32, acks: i16) -> Result<(), Refusal> {
 }
 
 /// The rules that depend on more than the batch. A malformed header is left to [`validate`].
-fn check_header(batch: &[u8], version: i16) -> Result<(), Refusal> {
-    match BatchHeader::parse(batch) {
-        Ok(header) if header.is_transactional() => {
+fn check_header(header: Option<BatchHeader>, version: i16) -> Result<(), Refusal> {
+    match header {
+        Some(header) if header.is_transactional() => {
             Err(Refusal::new(ResponseError::InvalidTxnState, "corelog has no transactions."))
         }
-        Ok(header) if version < FIRST_VERSION_WITH_ZSTD && header.codec() == Codec::Zstd => {
+        Some(header) if version < FIRST_VERSION_WITH_ZSTD && header.codec() == Codec::Zstd => {
             let message = format!("zstd needs Produce version {FIRST_VERSION_WITH_ZSTD}.");
             Err(Refusal::new(ResponseError::UnsupportedCompressionType, message))
         }

@@ -4,6 +4,8 @@ use std::rc::Rc;
 
 use tokio::sync::mpsc;
 
+use super::Runtime;
+
 const CAPACITY: usize = 1024;
 
 type Message<T> = Box<dyn FnOnce(&Rc<T>) + Send>;
@@ -28,11 +30,11 @@ impl<T> Mailbox<T> {
 impl<T> Inbox<T> {
     /// Runs messages as they come. A message cannot wait, so mailboxes always drain, and cores
     /// never wait on each other in a circle.
-    pub async fn deliver_to(mut self, owner: Rc<T>) {
+    pub async fn deliver_to(mut self, owner: Rc<T>, runtime: impl Runtime) {
         let mut messages = Vec::new();
         while self.0.recv_many(&mut messages, CAPACITY).await > 0 {
             messages.drain(..).for_each(|message| message(&owner));
-            futures_lite::future::yield_now().await;
+            runtime.yield_if_due().await;
         }
     }
 }

@@ -92,7 +92,7 @@ impl<R: Runtime> Seat<R> {
             stopping: Cell::new(false),
             controller: OnceCell::new(),
         });
-        shard.runtime.spawn(self.inbox.deliver_to(shard.clone()));
+        shard.runtime.spawn(self.inbox.deliver_to(shard.clone(), shard.runtime.clone()));
         shard
     }
 }

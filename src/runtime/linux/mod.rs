@@ -3,6 +3,7 @@
 mod files;
 mod loans;
 mod sockets;
+mod turns;
 
 use std::ffi::CString;
 use std::io;
@@ -12,16 +13,15 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use glommio::io::PollableFd;
-use glommio::{Latency, LocalExecutorBuilder, Placement, PoolPlacement, Shares, TaskQueueHandle};
+use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 pub use files::{Durability, probe_direct_io};
 pub use sockets::{Acceptor, TcpStream};
 
 use super::{Deadlines, Runtime, Sleep};
+use turns::Turns;
 
-/// A busy core notices I/O and messages from other cores only this often.
-const PREEMPT_AFTER: Duration = Duration::from_micros(500);
 /// Memory registered with io_uring. Buffers beyond it come from the allocator.
 const REGISTERED_BYTES: usize = 2 << 20;
 /// Threads for the calls that io_uring lacks or is slow at, such as listing a directory.
@@ -30,8 +30,7 @@ const BLOCKING_THREADS: usize = 4;
 #[derive(Clone)]
 pub struct Linux {
     deadlines: Rc<Deadlines>,
-    foreground: TaskQueueHandle,
-    background: TaskQueueHandle,
+    turns: Rc<Turns>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,7 +57,7 @@ pub fn launch(
     let run = move || {
         let executor = LocalExecutorBuilder::new(Placement::Fixed(cpu))
             .blocking_thread_pool_placement(PoolPlacement::Unbound(BLOCKING_THREADS))
-            .preempt_timer(PREEMPT_AFTER)
+            .preempt_timer(turns::NEVER)
             .io_memory(REGISTERED_BYTES)
             .make();
         let _ = rustix::thread::set_name(&name);
@@ -97,16 +96,7 @@ impl Linux {
                     .expect("the timer and its setting are valid");
             }
         });
-        let executor = glommio::executor();
-        let runtime = Self {
-            deadlines: deadlines.clone(),
-            foreground: executor.current_task_queue(),
-            background: executor.create_task_queue(
-                Shares::Static(250),
-                Latency::NotImportant,
-                "background",
-            ),
-        };
+        let runtime = Self { deadlines: deadlines.clone(), turns: Rc::new(Turns::new()?) };
         runtime.spawn(async move {
             loop {
                 let _ = timer.readable().await;
@@ -119,24 +109,19 @@ impl Linux {
     }
 }
 
-/// Unlike `glommio::spawn_local`, this does not run the task inside the caller's borrows.
-fn spawn_into(queue: TaskQueueHandle, task: impl Future<Output = ()> + 'static) {
-    glommio::spawn_local_into(task, queue).expect("task queues are never removed").detach();
-}
-
 impl Runtime for Linux {
     type Stream = TcpStream;
 
     fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        spawn_into(self.foreground, task);
+        self.turns.foreground.spawn(task);
     }
 
     fn spawn_background(&self, task: impl Future<Output = ()> + 'static) {
-        spawn_into(self.background, task);
+        self.turns.background.spawn(task);
     }
 
     async fn yield_if_due(&self) {
-        glommio::yield_if_needed().await;
+        self.turns.yield_if_due().await;
     }
 
     fn now(&self) -> Instant {
