@@ -45,14 +45,18 @@ class Broker:
 
     def bench(self, *flags: object, unit: str) -> Figure:
         before = self.cpu_seconds()
-        report = run_json(self.binary, "bench", "--json", "--bootstrap-server", self.address, *flags)
+        report = run_json(
+            self.binary, "bench", "--json", "--bootstrap-server", self.address, *flags
+        )
         values = {
             "MiB/s": report["mib_per_s"],
             "records/s": report["records_per_s"],
             "µs": report["latency_us"]["p50"],
         }
         broker_us = (self.cpu_seconds() - before) * 1e6 / report["total_records"]
-        return Figure(values[unit], unit, broker_us, report["cpu_seconds"] * 1e6 / report["records"])
+        return Figure(
+            values[unit], unit, broker_us, report["cpu_seconds"] * 1e6 / report["records"]
+        )
 
 
 def run_json(*command: object) -> Any:
@@ -107,7 +111,10 @@ def bulk_and_cold_read(directory: Path, binary: Path) -> dict[str, Figure]:
         bulk = broker.bench("--workload=bulk", *once, "--keep-topic", amount, unit="MiB/s")
     # With direct I/O, a broker that has just started has nothing cached.
     with serving(binary, directory) as broker:
-        return {"bulk": bulk, "cold read": broker.bench("--workload=cold-read", *once, unit="MiB/s")}
+        return {
+            "bulk": bulk,
+            "cold read": broker.bench("--workload=cold-read", *once, unit="MiB/s"),
+        }
 
 
 Measurement = Callable[[Path, Path], dict[str, Figure]]
@@ -172,7 +179,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=list(MEASUREMENTS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--directory", type=Path, default=ROOT / "target", help="on the disk to test")
+    parser.add_argument(
+        "--directory", type=Path, default=ROOT / "target", help="on the disk to test"
+    )
     parser.add_argument("--binary", type=Path, help="by default, the release build is made")
     args = parser.parse_args()
     if not shutil.which("fio"):

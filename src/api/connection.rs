@@ -9,6 +9,7 @@ use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use super::call::{Client, ClientState, Hangup, Reply};
 use super::dispatch;
@@ -18,12 +19,15 @@ use crate::shard::Shard;
 use crate::transport::{Frame, FrameError, FrameReader, FrameWriter};
 
 const MAX_PENDING_REQUESTS: usize = 1024;
-/// A client with this much still to receive gets no further request read or reply prepared.
+/// One client's pending requests take at most this fraction of the shard's budget for them.
+const CLIENT_SHARE: usize = 8;
+/// A client with this much still to receive gets no further reply prepared.
 const MAX_UNSENT_BYTES: usize = 1 << 20;
 /// Roughly what a request in flight costs besides its frame.
 const REQUEST_OVERHEAD_BYTES: usize = 512;
 /// The connection is looked at this many times within `connections.max.idle.ms`.
 const IDLE_CHECKS: u32 = 4;
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Detached<R> = <<R as Runtime>::Stream as Stream>::Detached;
 
@@ -59,7 +63,7 @@ fn start<R: Runtime>(
         client: Rc::new(Client { shard: shard.clone(), state }),
         stream: shard.runtime.attach(socket),
         pending: RefCell::default(),
-        ready_bytes: Cell::new(0),
+        pending_bytes: Cell::new(0),
         idle_checks: Cell::new(0),
     };
     shard.runtime.spawn(async move {
@@ -95,6 +99,7 @@ impl From<FrameError> for End {
     fn from(error: FrameError) -> Self {
         match error {
             FrameError::Closed | FrameError::Io(_) => Self::Gone,
+            FrameError::Stalled { .. } => Self::Hangup(Hangup(error.to_string())),
             FrameError::Length { .. } => Self::Hangup(Hangup(format!(
                 "{error} (socket.request.max.bytes). Is it a Kafka client, and without TLS?"
             ))),
@@ -107,8 +112,7 @@ struct Connection<R: Runtime> {
     stream: R::Stream,
     /// In request order, each with the memory that it holds.
     pending: RefCell<VecDeque<(Reply, Charge)>>,
-    /// The bytes of the pending replies that are ready.
-    ready_bytes: Cell<usize>,
+    pending_bytes: Cell<usize>,
     /// How many have passed since something was last received or sent.
     idle_checks: Cell<u32>,
 }
@@ -117,6 +121,8 @@ struct Connection<R: Runtime> {
 struct Outgoing {
     writer: FrameWriter,
     charges: Vec<Charge>,
+    /// Runs while the client takes nothing of what it is sent.
+    stall: Option<Sleep>,
 }
 
 impl<R: Runtime> Connection<R> {
@@ -141,8 +147,9 @@ impl<R: Runtime> Connection<R> {
             if let Some(outcome) = ending.take_if(|end| all_sent || matches!(end, Err(End::Gone))) {
                 return Poll::Ready(outcome);
             }
-            // A client that has read all that it was sent, and waits for more, is not idle.
-            if !all_sent && outgoing.writer.unsent_bytes() == 0 {
+            // A client that has read all that it was sent, and waits for more, is not idle. While it
+            // is not being read, though, nothing else would show that it has gone.
+            if !all_sent && outgoing.writer.unsent_bytes() == 0 && !self.is_full() {
                 self.idle_checks.set(0);
             }
             self.poll_idle(cx, &mut idle_check).map(|()| Err(End::Gone))
@@ -159,17 +166,20 @@ impl<R: Runtime> Connection<R> {
             if let Some(to) = self.client.state.affinity.take_move(shard.id) {
                 return Ok(to);
             }
+            let sleep = |duration| shard.runtime.sleep(duration);
+            let (frame, arriving) =
+                reader.body(&self.stream, length, &shard.arriving, sleep).await?;
             let charge = shard.requests.reserve(length + REQUEST_OVERHEAD_BYTES).await;
-            let frame = reader.body(&self.stream, length).await?;
+            drop(arriving);
             self.idle_checks.set(0);
             let entry = match dispatch(&self.client, frame).await.map_err(End::Hangup)? {
                 Reply::Now(frame) => {
-                    let bytes = frame_bytes(&frame);
-                    self.ready_bytes.update(|ready| ready + bytes);
-                    (Reply::Now(frame), shard.replies.charge(bytes))
+                    let charge = shard.replies.charge(frame_bytes(&frame));
+                    (Reply::Now(frame), charge)
                 }
                 later => (later, charge),
             };
+            self.pending_bytes.update(|bytes| bytes + entry.1.bytes());
             self.pending.borrow_mut().push_back(entry);
             shard.runtime.yield_if_due().await;
         }
@@ -177,12 +187,12 @@ impl<R: Runtime> Connection<R> {
 
     fn is_full(&self) -> bool {
         self.pending.borrow().len() >= MAX_PENDING_REQUESTS
-            || self.ready_bytes.get() >= MAX_UNSENT_BYTES
+            || self.pending_bytes.get() >= self.client.shard.requests.limit() / CLIENT_SHARE
     }
 
     /// Sends the replies that are ready, in one call if it can. Ready when none is left.
     fn poll_replies(&self, cx: &mut Context<'_>, outgoing: &mut Outgoing) -> Poll<Result<(), End>> {
-        let Outgoing { writer, charges } = outgoing;
+        let Outgoing { writer, charges, stall } = outgoing;
         loop {
             let mut waiting = false;
             while !waiting && writer.unsent_bytes() < MAX_UNSENT_BYTES {
@@ -202,8 +212,11 @@ impl<R: Runtime> Connection<R> {
             let sent = writer.poll_send(cx, &self.stream);
             if writer.unsent_bytes() < unsent {
                 self.idle_checks.set(0);
+                *stall = None;
             }
-            ready!(sent)?;
+            if sent?.is_pending() {
+                return self.poll_stall(cx, stall).map(|hangup| Err(End::Hangup(hangup)));
+            }
             charges.clear();
             if self.pending.borrow().is_empty() {
                 return Poll::Ready(Ok(()));
@@ -219,13 +232,24 @@ impl<R: Runtime> Connection<R> {
         let outcome = match pending.front_mut() {
             None => return Poll::Pending,
             Some((Reply::Later(future), _)) => ready!(future.as_mut().poll(cx)),
-            Some((Reply::Now(frame), _)) => {
-                self.ready_bytes.update(|ready| ready - frame_bytes(frame));
-                Ok(std::mem::take(frame))
-            }
+            Some((Reply::Now(frame), _)) => Ok(std::mem::take(frame)),
         };
-        pending.pop_front();
+        let released = pending.pop_front().map_or(0, |(_, charge)| charge.bytes());
+        self.pending_bytes.update(|bytes| bytes - released);
         Poll::Ready(outcome)
+    }
+
+    /// A client may leave its replies unread, but not while others need that memory.
+    fn poll_stall(&self, cx: &mut Context<'_>, stall: &mut Option<Sleep>) -> Poll<Hangup> {
+        let Shard { runtime, replies, .. } = &*self.client.shard;
+        loop {
+            ready!(Pin::new(stall.get_or_insert_with(|| runtime.sleep(STALL_TIMEOUT))).poll(cx));
+            if replies.available() < replies.limit() / 4 {
+                let reason = "it does not read its replies, and memory for them is short";
+                return Poll::Ready(Hangup(reason.into()));
+            }
+            *stall = None;
+        }
     }
 
     fn next_idle_check(&self) -> Sleep {

@@ -61,6 +61,10 @@ pub async fn handle<R: Runtime>(call: Call<R>, request: ProduceRequest) -> Resul
             for (slot, outcome) in answered(answer).await {
                 let entry = &mut response.responses[slot.topic].partition_responses[slot.partition];
                 (entry.error_code, entry.error_message) = status(&outcome);
+                if entry.error_code == ResponseError::UnknownProducerId.code() {
+                    // The log is empty. Without its start, the Java client retries for ever.
+                    entry.log_start_offset = 0;
+                }
                 if let Ok(stored) = outcome {
                     entry.base_offset = stored.base.0;
                     entry.log_start_offset = stored.log_start.0;
@@ -157,7 +161,7 @@ fn validate(
     now_ms: i64,
     entry: &mut PartitionProduceResponse,
 ) -> Result<Bytes, Refusal> {
-    record::validate(records, &topic.config.rules, now_ms).map_err(|rejection| {
+    let batch = record::validate(records, &topic.config.rules, now_ms).map_err(|rejection| {
         let Rejection { error, message, record } = rejection;
         entry.record_errors.extend(record.map(|index| {
             BatchIndexAndErrorMessage::default()
@@ -165,7 +169,13 @@ fn validate(
                 .with_batch_index_error_message(Some(message.clone().into()))
         }));
         Refusal { error, message }
-    })
+    })?;
+    let (bytes, limit) = (batch.len(), topic.config.segment_bytes);
+    if bytes > limit as usize {
+        let message = format!("The batch has {bytes} bytes, but segment.bytes is {limit}.");
+        return Err(Refusal::new(ResponseError::RecordListTooLarge, message));
+    }
+    Ok(batch)
 }
 
 /// With `acks=0` there is no reply, so closing the connection is the only way to report an error.

@@ -8,7 +8,7 @@ use std::ops::Range;
 pub use topics::{NewTopic, Placement, check_topic_name};
 
 use crate::config::{BrokerConfig, ConfigError};
-use crate::ids::ProducerId;
+use crate::ids::{BrokerId, ProducerId};
 use crate::metadata::{Change, ClusterImage};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
@@ -36,6 +36,13 @@ impl<'a> Controller<'a> {
         let end = start + PRODUCER_ID_BLOCK;
         self.decide_surely(Change::ReserveProducerIds(ProducerId(end)));
         start..end
+    }
+
+    /// A restarted broker leads only in a new epoch, since its log may end before it did in the last.
+    pub fn broker_restarted(&mut self, broker: BrokerId) {
+        if self.image.partition_count() > 0 {
+            self.decide_surely(Change::RaiseLeaderEpochs(broker));
+        }
     }
 
     /// To be called once no data of a deleted topic is left.

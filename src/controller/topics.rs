@@ -45,7 +45,7 @@ pub fn check_topic_name(name: &str) -> Result<(), Refusal> {
         format!("it must have 1 to {MAX_NAME_BYTES} characters, not {}", name.len())
     } else if !name.bytes().all(legal) {
         format!("{name:?} has a character other than ASCII letters, digits, '.', '_' and '-'")
-    } else if matches!(name, "." | "..") {
+    } else if matches!(name, "." | ".." | "__cluster_metadata") {
         format!("it cannot be {name:?}")
     } else {
         return Ok(());
@@ -63,6 +63,11 @@ impl Controller<'_> {
                 format!("Topic '{name}' already exists."),
             ));
         }
+        if let Some(other) = self.image.namesake(&name) {
+            // Monitoring tools, like Kafka itself, take the two characters for one in metric names.
+            let message = format!("Topic '{name}' collides with existing topic: {other}");
+            return Err(Refusal::new(InvalidTopicException, message));
+        }
         let first_slot = self.image.next_slot();
         let partitions = match placement {
             Placement::Spread { partitions, replication_factor } => {
@@ -77,8 +82,15 @@ impl Controller<'_> {
             }
         };
         let id = TopicId::generate(self.random);
-        let definition =
-            TopicDefinition { id, name: name.into(), overrides, first_slot, partitions };
+        let reuses_name = self.image.name_was_deleted(&name);
+        let definition = TopicDefinition {
+            id,
+            name: name.into(),
+            overrides,
+            first_slot,
+            reuses_name,
+            partitions,
+        };
         self.decide(Change::CreateTopic(Arc::new(definition)))
             .map_err(|error| Refusal::new(InvalidConfig, error.to_string()))?;
         Ok(self.image.topic_by_id(id).expect("it has just been created").clone())

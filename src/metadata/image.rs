@@ -18,6 +18,8 @@ pub enum Change {
     DeleteTopic(TopicId),
     /// No data of the topics deleted so far is left.
     ForgetDeletedTopics,
+    /// Every partition that this broker leads begins a new leader epoch.
+    RaiseLeaderEpochs(BrokerId),
     /// The ids below this one may have been handed out.
     ReserveProducerIds(ProducerId),
 }
@@ -30,6 +32,8 @@ pub struct TopicDefinition {
     pub overrides: BTreeMap<String, String>,
     /// Partitions take consecutive slots, and slots are dealt to the shards in turn.
     pub first_slot: u64,
+    /// A topic of this name was deleted shortly before, and its producers may still be running.
+    pub reuses_name: bool,
     pub partitions: Vec<PartitionState>,
 }
 
@@ -89,7 +93,11 @@ pub struct ClusterImage {
     pub brokers: Arc<[Broker]>,
     topics: OrdMap<Arc<str>, Arc<Topic>>,
     topics_by_id: OrdMap<TopicId, Arc<Topic>>,
+    /// Each name with its dots as underscores, and as it is.
+    flattened_names: OrdMap<String, Arc<str>>,
     deleted_topics: OrdSet<TopicId>,
+    /// Those of `deleted_topics`, as far as this image has seen them.
+    deleted_names: OrdSet<Arc<str>>,
     partition_count: usize,
     next_slot: u64,
     next_producer_id: ProducerId,
@@ -103,7 +111,9 @@ impl ClusterImage {
             brokers: brokers.into(),
             topics: OrdMap::new(),
             topics_by_id: OrdMap::new(),
+            flattened_names: OrdMap::new(),
             deleted_topics: OrdSet::new(),
+            deleted_names: OrdSet::new(),
             partition_count: 0,
             next_slot: 0,
             next_producer_id: ProducerId(0),
@@ -118,16 +128,32 @@ impl ClusterImage {
                 self.insert(Topic { definition: definition.clone(), config });
             }
             Change::DeleteTopic(id) => {
+                self.deleted_names.extend(self.topics_by_id.get(id).map(|it| it.name.clone()));
                 self.remove(*id);
                 self.deleted_topics.insert(*id);
             }
-            Change::ForgetDeletedTopics => self.deleted_topics.clear(),
+            Change::RaiseLeaderEpochs(leader) => {
+                for topic in self.topics.clone().values() {
+                    let mut definition = TopicDefinition::clone(topic);
+                    let led = definition.partitions.iter_mut().filter(|it| it.leader == *leader);
+                    led.for_each(|partition| partition.leader_epoch.0 += 1);
+                    self.insert(Topic {
+                        definition: definition.into(),
+                        config: topic.config.clone(),
+                    });
+                }
+            }
+            Change::ForgetDeletedTopics => {
+                (self.deleted_topics, self.deleted_names) = Default::default()
+            }
             Change::ReserveProducerIds(end) => self.next_producer_id = *end,
         }
         Ok(())
     }
 
     fn insert(&mut self, topic: Topic) {
+        self.remove(topic.id);
+        self.flattened_names.insert(flatten(&topic.name), topic.name.clone());
         self.partition_count += topic.partitions.len();
         self.next_slot = self.next_slot.max(topic.first_slot + topic.partitions.len() as u64);
         let topic = Arc::new(topic);
@@ -138,6 +164,7 @@ impl ClusterImage {
     fn remove(&mut self, id: TopicId) {
         if let Some(topic) = self.topics_by_id.remove(&id) {
             self.topics.remove(&topic.name);
+            self.flattened_names.remove(&flatten(&topic.name));
             self.partition_count -= topic.partitions.len();
         }
     }
@@ -162,8 +189,17 @@ impl ClusterImage {
         self.topics_by_id.get(&id)
     }
 
+    /// A topic whose name differs from `name` at most in dots for underscores.
+    pub fn namesake(&self, name: &str) -> Option<&str> {
+        self.flattened_names.get(&flatten(name)).map(|name| &**name)
+    }
+
     pub fn was_deleted(&self, id: TopicId) -> bool {
         self.deleted_topics.contains(&id)
+    }
+
+    pub fn name_was_deleted(&self, name: &str) -> bool {
+        self.deleted_names.contains(name)
     }
 
     pub fn has_deleted_topics(&self) -> bool {
@@ -181,4 +217,8 @@ impl ClusterImage {
     pub fn next_producer_id(&self) -> ProducerId {
         self.next_producer_id
     }
+}
+
+fn flatten(name: &str) -> String {
+    name.replace('.', "_")
 }

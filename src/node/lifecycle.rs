@@ -32,8 +32,11 @@ pub async fn start<R: Runtime>(first: &Rc<Shard<R>>, endpoints: Vec<Endpoint>) -
         directory.finish_recovery(runtime, found_unknown.iter().any(|shard| shard[index])).await?;
     }
     first.call_all(async |shard| shard.start()).await;
-    let forgetting = first.decide(|controller| controller.forget_deleted_topics());
-    forgetting.await.map_err(|refusal| io::Error::other(refusal.message))
+    let restart = first.decide(move |controller| {
+        controller.forget_deleted_topics();
+        controller.broker_restarted(broker_id);
+    });
+    restart.await.map_err(|refusal| io::Error::other(refusal.message))
 }
 
 /// Leaves the data directories as a clean stop does. No request is served afterwards.

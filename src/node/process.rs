@@ -1,6 +1,7 @@
 //! Runs a broker in this process: takes its directories and ports, starts a shard on each CPU, and
 //! stops them at SIGTERM or Ctrl-C.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, ToSocketAddrs};
@@ -17,7 +18,7 @@ use rustix::process::{Resource, Rlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use socket2::{Domain, Socket, Type};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::{lifecycle, lock};
 use crate::api;
@@ -31,6 +32,7 @@ use crate::shard::{Limits, Seat, Shard};
 /// The kernel releases a killed broker's lock and ports a moment after it has gone.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 const LISTEN_BACKLOG: i32 = 4096;
 
 enum Event {
@@ -88,11 +90,16 @@ async fn serve(
 ) -> io::Result<()> {
     lifecycle::start(first, listeners.iter().map(|(_, endpoint)| endpoint.clone()).collect())
         .await?;
+    let permits = Arc::new(Semaphore::new(first.limits.connections.min(Semaphore::MAX_PERMITS)));
     let mut addresses = Vec::new();
     let mut accepting = Vec::new();
     for (socket, endpoint) in listeners {
         addresses.push(socket.local_addr()?.to_string());
-        accepting.push(accept_forever(first, Acceptor::new(socket)?, endpoint.listener.into()));
+        accepting.push(accept_forever(
+            first,
+            Acceptor::new(socket, permits.clone())?,
+            endpoint.listener.into(),
+        ));
     }
     let roots: Vec<_> = first.config.log_dirs.iter().map(|root| root.to_string_lossy()).collect();
     let _ = events.send(Event::Ready(format!(
@@ -109,17 +116,21 @@ async fn serve(
 
 /// Deals connections to the shards in turn.
 async fn accept_forever(first: &Rc<Shard<Linux>>, acceptor: Acceptor, listener: Arc<str>) {
-    let mut failing = false;
+    let mut last_warning = None;
+    let mut warn = |problem: &dyn Display| {
+        if last_warning.is_none_or(|at: Instant| at.elapsed() > WARNING_INTERVAL) {
+            last_warning = Some(Instant::now());
+            tracing::warn!("cannot accept a connection on {listener}: {problem}");
+        }
+    };
     for to in (0..first.shard_count()).map(ShardId).cycle() {
         match acceptor.accept().await {
-            Ok(socket) => {
-                failing = false;
-                api::accept(first, to, socket, listener.clone()).await;
+            Ok(Some(socket)) => api::accept(first, to, socket, listener.clone()).await,
+            Ok(None) => {
+                warn(&"there are as many as the limit on open files allows; raise `ulimit -n`")
             }
             Err(error) => {
-                if !std::mem::replace(&mut failing, true) {
-                    tracing::warn!("cannot accept a connection on {listener}: {error}");
-                }
+                warn(&error);
                 first.runtime.sleep(ACCEPT_BACKOFF).await;
             }
         }

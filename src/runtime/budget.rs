@@ -8,13 +8,20 @@ use tokio::sync::Notify;
 pub struct Budget {
     limit: usize,
     used: Cell<usize>,
+    /// Whether a charge has leave to grow beyond the limit.
+    overdrawn: Cell<bool>,
     waiting: Cell<bool>,
     freed: Notify,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Rc<Self> {
-        Rc::new(Self { limit, used: Cell::new(0), waiting: Cell::new(false), freed: Notify::new() })
+        let (overdrawn, waiting) = (Cell::new(false), Cell::new(false));
+        Rc::new(Self { limit, used: Cell::new(0), overdrawn, waiting, freed: Notify::new() })
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
     }
 
     pub fn available(&self) -> usize {
@@ -25,8 +32,7 @@ impl Budget {
     /// and some are always there, so a large one cannot wait to be alone.
     pub async fn reserve(self: &Rc<Self>, bytes: usize) -> Charge {
         while bytes.min(self.limit / 2) > self.available() {
-            self.waiting.set(true);
-            self.freed.notified().await;
+            self.next_release().await;
         }
         self.charge(bytes)
     }
@@ -34,7 +40,12 @@ impl Budget {
     /// Counts memory that is in use already, even beyond the limit.
     pub fn charge(self: &Rc<Self>, bytes: usize) -> Charge {
         self.used.set(self.used.get() + bytes);
-        Charge { budget: self.clone(), bytes }
+        Charge { budget: self.clone(), bytes, overdraws: false }
+    }
+
+    async fn next_release(&self) {
+        self.waiting.set(true);
+        self.freed.notified().await;
     }
 }
 
@@ -42,11 +53,35 @@ impl Budget {
 pub struct Charge {
     budget: Rc<Budget>,
     bytes: usize,
+    overdraws: bool,
+}
+
+impl Charge {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Waits for room for `bytes` more. One charge at a time may go beyond the limit, so that
+    /// charges that must all grow before any is dropped do not wait for each other for ever.
+    pub async fn grow(&mut self, bytes: usize) {
+        let budget = &self.budget;
+        while bytes > budget.available() && !self.overdraws {
+            self.overdraws = !budget.overdrawn.replace(true);
+            if !self.overdraws {
+                budget.next_release().await;
+            }
+        }
+        budget.used.update(|used| used + bytes);
+        self.bytes += bytes;
+    }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
         self.budget.used.set(self.budget.used.get() - self.bytes);
+        if self.overdraws {
+            self.budget.overdrawn.set(false);
+        }
         if self.budget.waiting.replace(false) {
             self.budget.freed.notify_waiters();
         }
@@ -60,6 +95,17 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
+
+    #[test]
+    fn one_growing_charge_at_a_time_passes_the_limit() {
+        let budget = Budget::new(100);
+        let (mut first, mut second) = (budget.charge(50), budget.charge(50));
+        assert!(first.grow(500).now_or_never().is_some());
+        let mut growth = pin!(second.grow(500));
+        assert!(growth.as_mut().now_or_never().is_none());
+        drop(first);
+        assert!(growth.now_or_never().is_some());
+    }
 
     #[test]
     fn a_charge_beyond_the_limit_waits_until_half_is_free() {

@@ -57,8 +57,9 @@ impl<R: Runtime> Shard<R> {
         for (ticket, Append { partition, batch, tag }) in appends.into_iter().enumerate() {
             let outcome = self.partition(partition).map_err(unavailable).and_then(|partition| {
                 let (log, bytes) = (&partition.log, batch.len());
-                let appended =
-                    partition.store.append(log, batch, partition.leader_epoch, now_ms)?;
+                let epoch = partition.leader_epoch.get();
+                let appended = (partition.store.append(log, batch, epoch, now_ms))
+                    .map_err(|cause| self.refusal(cause, log.id()))?;
                 let (end, observer) = (appended.end, pending.clone());
                 partition.await_commit(CommitWaiter { end, bytes, observer, ticket });
                 let (base, max_timestamp) = (appended.base, appended.max_timestamp);
@@ -67,27 +68,27 @@ impl<R: Runtime> Shard<R> {
             pending.outcomes.borrow_mut().push((tag, outcome));
         }
     }
+
+    fn refusal(&self, cause: AppendError, partition: PartitionId) -> Refusal {
+        let AppendError::Sequence(sequence) = &cause else {
+            return unavailable(ResponseError::KafkaStorageError);
+        };
+        let reuses_name =
+            self.image().topic_by_id(partition.topic).is_some_and(|it| it.reuses_name);
+        let error = match sequence {
+            SequenceError::StaleEpoch { .. } => ResponseError::InvalidProducerEpoch,
+            // A producer of the earlier topic starts afresh on this error, and dies of the other.
+            SequenceError::NotFirst { .. } if reuses_name => ResponseError::UnknownProducerId,
+            _ => ResponseError::OutOfOrderSequenceNumber,
+        };
+        Refusal::new(error, cause.to_string())
+    }
 }
 
 fn unavailable(error: ResponseError) -> Refusal {
     match error {
         ResponseError::UnknownTopicOrPartition => Refusal::unknown_topic(),
-        ResponseError::KafkaStorageError => AppendError::Offline.into(),
+        ResponseError::KafkaStorageError => Refusal::new(error, AppendError::Offline.to_string()),
         _ => Refusal::new(error, "This broker does not lead the partition."),
-    }
-}
-
-impl From<AppendError> for Refusal {
-    fn from(cause: AppendError) -> Self {
-        let error = match cause {
-            AppendError::Offline => ResponseError::KafkaStorageError,
-            AppendError::Sequence(SequenceError::StaleEpoch { .. }) => {
-                ResponseError::InvalidProducerEpoch
-            }
-            AppendError::Sequence(SequenceError::OutOfOrder { .. }) => {
-                ResponseError::OutOfOrderSequenceNumber
-            }
-        };
-        Refusal::new(error, cause.to_string())
     }
 }

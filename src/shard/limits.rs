@@ -10,25 +10,33 @@ const BYPASS_BYTES: usize = 128 << 10;
 /// The larger the journal, the longer a recovery takes.
 const MAX_JOURNAL_BYTES: usize = 512 << 20;
 const MAX_OPEN_SEGMENTS: usize = 8192;
+/// Covers a store's journal files, the files that it opens for a moment, and its executor's own.
+const OTHER_DESCRIPTORS_A_STORE: usize = 80;
+const LEAST_CONNECTIONS: usize = 16;
 
 /// Each use has a part of its own, so that none can starve the work that would free its memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
+    /// For requests that are arriving, and as much again for those that are whole.
     pub request_bytes: usize,
     pub reply_bytes: usize,
+    /// For the whole broker.
+    pub connections: usize,
     /// For each data directory.
     pub store: StoreLimits,
 }
 
 impl Limits {
-    /// `descriptors` is the process's limit on open files. Half of it is left for connections.
+    /// `descriptors` is the process's limit on open files.
     pub fn new(config: &BrokerConfig, descriptors: usize) -> Self {
         let (shards, directories) = (config.cpus.len(), config.log_dirs.len());
         let eighth = config.memory_limit_bytes / shards / 8;
         let unwritten_bytes = (2 * eighth / directories).min(MAX_JOURNAL_BYTES / 2);
-        let open_files = (descriptors / 2 / shards / directories).min(MAX_OPEN_SEGMENTS);
+        let open_files = (descriptors / 4 / shards / directories).min(MAX_OPEN_SEGMENTS);
+        let for_files = (open_files + OTHER_DESCRIPTORS_A_STORE) * shards * directories;
         Self {
-            request_bytes: eighth,
+            connections: descriptors.saturating_sub(for_files).max(LEAST_CONNECTIONS),
+            request_bytes: eighth / 2,
             reply_bytes: eighth,
             // The last eighth is slack: for buffers on their way to disk, and partly filled ones.
             store: StoreLimits {

@@ -36,11 +36,14 @@ pub struct Shard<R: Runtime> {
     pub runtime: R,
     pub id: ShardId,
     pub config: Arc<BrokerConfig>,
-    /// Charged from a request's length prefix until its reply is ready.
+    /// Charged while a request arrives. Apart from `requests`, so that a stalled one holds up no
+    /// request that is already whole.
+    pub arriving: Rc<Budget>,
+    /// Charged from then until its reply is ready.
     pub requests: Rc<Budget>,
     /// Charged from then until the reply has been sent.
     pub replies: Rc<Budget>,
-    limits: Limits,
+    pub limits: Limits,
     mailboxes: Arc<[Mailbox<Self>]>,
     broker_id: Cell<BrokerId>,
     image: RefCell<Rc<ClusterImage>>,
@@ -81,6 +84,7 @@ impl<R: Runtime> Seat<R> {
             runtime,
             id: self.id,
             config: self.config,
+            arriving: Budget::new(self.limits.request_bytes),
             requests: Budget::new(self.limits.request_bytes),
             replies: Budget::new(self.limits.reply_bytes),
             limits: self.limits,

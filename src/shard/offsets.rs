@@ -26,8 +26,10 @@ impl<R: Runtime> Shard<R> {
         let partition = self.partition(id)?;
         partition.check_read(epoch)?;
         let (store, log, until) = (&partition.store, &partition.log, partition.high_watermark());
-        let end =
-            |offset| Some(Found { offset, timestamp: -1, leader_epoch: partition.leader_epoch });
+        let end = |offset| {
+            let leader_epoch = log.epoch_at(offset).unwrap_or(partition.leader_epoch.get());
+            Some(Found { offset, timestamp: -1, leader_epoch })
+        };
         let found = match query {
             OffsetQuery::Earliest => Ok(end(log.start_offset())),
             OffsetQuery::Latest => Ok(end(until)),

@@ -1,6 +1,6 @@
 //! One partition on its shard: its log, and the requests that wait for its high watermark.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::sync::{self, Arc};
@@ -28,7 +28,7 @@ pub struct CommitWaiter {
 pub struct Partition<R: Runtime> {
     pub store: Rc<Store<R>>,
     pub log: Rc<Log>,
-    pub leader_epoch: LeaderEpoch,
+    pub leader_epoch: Cell<LeaderEpoch>,
     commits: RefCell<VecDeque<CommitWaiter>>,
     fetches: RefCell<Vec<sync::Weak<Bell>>>,
 }
@@ -40,7 +40,7 @@ impl<R: Runtime> Partition<R> {
             Self {
                 store,
                 log,
-                leader_epoch,
+                leader_epoch: Cell::new(leader_epoch),
                 commits: RefCell::default(),
                 fetches: RefCell::default(),
             }
@@ -54,9 +54,10 @@ impl<R: Runtime> Partition<R> {
 
     /// Checks that a client that knows of `epoch`, if of any, may read here.
     pub fn check_read(&self, epoch: Option<LeaderEpoch>) -> Result<(), ResponseError> {
+        let current = self.leader_epoch.get();
         match epoch {
-            Some(epoch) if epoch < self.leader_epoch => Err(ResponseError::FencedLeaderEpoch),
-            Some(epoch) if epoch > self.leader_epoch => Err(ResponseError::UnknownLeaderEpoch),
+            Some(epoch) if epoch < current => Err(ResponseError::FencedLeaderEpoch),
+            Some(epoch) if epoch > current => Err(ResponseError::UnknownLeaderEpoch),
             _ if !self.log.is_readable() => Err(ResponseError::KafkaStorageError),
             _ => Ok(()),
         }

@@ -10,8 +10,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
-use futures_util::{StreamExt, TryStreamExt, stream};
 
+use super::concurrent::{CONCURRENT_LOGS, CONCURRENT_LOGS_UNATTENDED, for_each};
 use super::layout::invalid;
 use super::log::{Log, Summary};
 use super::store::Store;
@@ -21,10 +21,6 @@ use crate::runtime::Runtime;
 /// A checkpoint follows a change after this long, plus some for each log, since its cost grows with them.
 const DELAY: Duration = Duration::from_secs(1);
 const DELAY_PER_LOG: Duration = Duration::from_millis(2);
-/// More writes than this in flight would queue ahead of commits in the device.
-const CONCURRENT_LOGS: usize = 8;
-/// While no client waits for a commit, only the total time matters.
-pub const CONCURRENT_LOGS_UNATTENDED: usize = 64;
 
 pub struct Checkpoint {
     pub replay_from: u64,
@@ -53,21 +49,6 @@ impl Checkpoint {
         }
         Some(Self { replay_from: u64::from_le_bytes(*sequence), logs })
     }
-}
-
-/// Runs `action` on several items at a time, until the first error.
-pub async fn for_each<T>(
-    items: impl IntoIterator<Item = T>,
-    concurrency: usize,
-    action: impl AsyncFn(T) -> io::Result<()>,
-) -> io::Result<()> {
-    // After an error the actions in flight still finish, since a write cannot be called off.
-    let failure = RefCell::new(None);
-    let items = items.into_iter().take_while(|_| failure.borrow().is_none());
-    let outcomes = stream::iter(items).map(|item| action(item)).buffer_unordered(concurrency);
-    let remember = |error| _ = failure.borrow_mut().get_or_insert(error);
-    outcomes.map_err(remember).count().await;
-    failure.into_inner().map_or(Ok(()), Err)
 }
 
 impl<R: Runtime> Store<R> {

@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::checkpoint::{CONCURRENT_LOGS_UNATTENDED, for_each};
+use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
 use super::layout::{self, DELETED_SUFFIX, PARTITION_METADATA};
 use crate::ids::{Offset, PartitionId, ShardId, TopicId};
 use crate::runtime::Runtime;

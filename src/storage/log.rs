@@ -68,6 +68,8 @@ pub struct Summary {
     pub end: Offset,
     /// Never empty. The last one takes appends.
     pub segments: Vec<Segment>,
+    /// Each leader epoch that has batches here, and the offset of its first.
+    pub epochs: Vec<(LeaderEpoch, Offset)>,
     pub producers: Producers,
     /// Set once the files were found corrupt: the offset that they must reach to count as whole.
     pub damaged_below: Option<Offset>,
@@ -122,6 +124,7 @@ impl Summary {
             start,
             end: start,
             segments: vec![Segment::new(start)],
+            epochs: Vec::new(),
             producers: Producers::default(),
             damaged_below: None,
         }
@@ -159,6 +162,9 @@ impl Summary {
     /// Accounts for a stamped batch at the end of the active segment.
     pub fn push(&mut self, batch: &BatchHeader, config: &LogConfig, now_ms: i64) {
         self.active_mut().push(batch, config.index_interval_bytes, now_ms);
+        if self.epochs.last().is_none_or(|&(epoch, _)| epoch != batch.leader_epoch()) {
+            self.epochs.push((batch.leader_epoch(), batch.base_offset()));
+        }
         self.producers.record(batch, now_ms);
         self.end = batch.next_offset();
     }
@@ -242,6 +248,13 @@ impl Log {
 
     pub fn flushed_offset(&self) -> Offset {
         self.state.borrow().flushed
+    }
+
+    /// The epoch in which the record at `offset` was appended, if it has been.
+    pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        let summary = &self.state.borrow().summary;
+        let begun = summary.epochs.partition_point(|&(_, first)| first <= offset);
+        (offset < summary.end).then_some(summary.epochs[begun.checked_sub(1)?].0)
     }
 
     pub fn is_writable(&self) -> bool {

@@ -8,6 +8,7 @@ mod cache;
 mod checkpoint;
 mod chunk;
 mod commit;
+mod concurrent;
 pub mod directory;
 pub mod identity;
 pub mod index;

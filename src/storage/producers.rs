@@ -35,6 +35,8 @@ pub enum SequenceError {
     StaleEpoch { given: i16, current: i16 },
     #[error("the batch begins at sequence {given}; expected {expected}")]
     OutOfOrder { given: i32, expected: i32 },
+    #[error("the batch begins at sequence {given}, but the partition has never been written to")]
+    NotFirst { given: i32 },
 }
 
 impl Producers {
@@ -48,7 +50,7 @@ impl Producers {
         let (given, epoch) = (batch.base_sequence(), batch.producer_epoch());
         let expected = match self.0.get(&id) {
             // Here nothing can have expired, so a later batch is overtaking the producer's first.
-            None if log_is_new => 0,
+            None if log_is_new && given != 0 => return Err(SequenceError::NotFirst { given }),
             None => given,
             Some(known) if epoch < known.epoch => {
                 return Err(SequenceError::StaleEpoch { given: epoch, current: known.epoch });

@@ -12,7 +12,8 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::checkpoint::{CONCURRENT_LOGS_UNATTENDED, Checkpoint, for_each};
+use super::checkpoint::Checkpoint;
+use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
 use super::directory::{DataDirectory, SegmentFiles};
 use super::journal::{self, Entry};
 use super::layout;

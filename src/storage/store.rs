@@ -14,6 +14,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use tokio::sync::{Mutex, Notify, Semaphore};
 
 use super::cache::Cache;
+use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
 use super::directory::DataDirectory;
 use super::journal::Journal;
 use super::layout;
@@ -143,16 +144,20 @@ impl<R: Runtime> Store<R> {
 
     /// A crash while a directory is being emptied must not leave half a partition under its name.
     async fn rename_deleted(&self, logs: &[Rc<Log>]) -> io::Result<Vec<PathBuf>> {
-        let mut renamed = Vec::new();
-        for log in logs {
+        let renamed = RefCell::new(Vec::new());
+        for_each(logs, CONCURRENT_LOGS_UNATTENDED, async |log| {
             let files = log.files.lock().await;
             self.forget(log);
             if files.directory_exists {
                 let path = layout::deleted_directory(&self.root, log.id);
                 self.runtime.rename(&log.directory, &path).await?;
-                renamed.push(path);
+                renamed.borrow_mut().push(path);
             }
-        }
+            self.runtime.yield_if_due().await;
+            Ok(())
+        })
+        .await?;
+        let renamed = renamed.into_inner();
         if !renamed.is_empty() {
             self.runtime.flush_directory(&self.root).await?;
         }

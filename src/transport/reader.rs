@@ -5,16 +5,22 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::rc::Rc;
 use std::task::{Poll, ready};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
+use futures_lite::FutureExt;
 
 use super::PREFIX_BYTES;
-use crate::runtime::Stream;
+use crate::runtime::{Budget, Charge, Sleep, Stream};
 
 const READ_BYTES: usize = 64 << 10;
 /// After a large frame another is likely, and whatever is read with its prefix must be copied.
 const READ_BYTES_AFTER_LARGE: usize = 1 << 10;
+const LEAST_STEP_BYTES: usize = 1 << 10;
+/// A peer that stops within a frame for this long loses its connection, and the memory that it holds.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
@@ -22,6 +28,8 @@ pub enum FrameError {
     Closed,
     #[error("a frame announces {announced} bytes; the limit is {limit}")]
     Length { announced: i32, limit: usize },
+    #[error("nothing more of a frame of {length} bytes has come for {STALL_TIMEOUT:?}")]
+    Stalled { length: usize },
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -33,7 +41,7 @@ pub struct FrameReader {
 }
 
 impl FrameReader {
-    /// Waits for the next frame's length, so that the caller can find room before reading the rest.
+    /// Waits for the next frame's length. The reader can then still be handed to another core.
     pub async fn length(
         &mut self,
         stream: &impl Stream,
@@ -60,16 +68,34 @@ impl FrameReader {
         length.ok_or(FrameError::Length { announced, limit })
     }
 
-    /// Reads the frame whose length was just returned.
-    pub async fn body(&mut self, stream: &impl Stream, length: usize) -> Result<Bytes, FrameError> {
+    /// Reads the frame whose length was just returned, charging `budget` as it arrives.
+    pub async fn body(
+        &mut self,
+        stream: &impl Stream,
+        length: usize,
+        budget: &Rc<Budget>,
+        sleep: impl Fn(Duration) -> Sleep,
+    ) -> Result<(Bytes, Charge), FrameError> {
         let whole = PREFIX_BYTES + length;
         self.last_was_large = whole > READ_BYTES / 2;
-        if self.buffer.len() < whole {
-            // With room for the next prefix, one read ends this frame and announces the next.
-            self.make_room(if self.last_was_large { whole + PREFIX_BYTES } else { READ_BYTES });
-        }
+        let mut charge = budget.charge(0);
         while self.buffer.len() < whole {
-            check(poll_fn(|cx| stream.poll_read(cx, &mut self.buffer)).await)?;
+            // Once memory is short, a peer gets room only in proportion to what it has sent.
+            let plenty = budget.available().saturating_sub(whole) >= budget.limit() / 2;
+            let step = (2 * self.buffer.len()).max(LEAST_STEP_BYTES);
+            let target = if plenty { whole } else { step.min(whole) };
+            charge.grow(target - charge.bytes()).await;
+            // With room for the next prefix, one read ends this frame and announces the next.
+            self.make_room(target + PREFIX_BYTES);
+            while self.buffer.len() < target {
+                let read =
+                    async { check(poll_fn(|cx| stream.poll_read(cx, &mut self.buffer)).await) };
+                read.or(async {
+                    sleep(STALL_TIMEOUT).await;
+                    Err(FrameError::Stalled { length })
+                })
+                .await?;
+            }
         }
         self.buffer.advance(PREFIX_BYTES);
         let frame = self.buffer.split_to(length).freeze();
@@ -77,7 +103,7 @@ impl FrameReader {
             // Lets go of the allocation, which now belongs to the frames alone.
             self.buffer = BytesMut::from(&self.buffer[..]);
         }
-        Ok(frame)
+        Ok((frame, charge))
     }
 
     fn make_room(&mut self, capacity: usize) {

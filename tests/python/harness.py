@@ -87,9 +87,9 @@ class Broker:
         """What the broker has printed since it last started."""
         return (self.directory / "stderr").read_text(errors="replace")
 
-    def start(self, *args):
+    def start(self, *args, under=()):
         with open(self.directory / "stderr", "wb") as log:
-            command = [BINARY, "serve", *args, *self.overrides]
+            command = [*under, BINARY, "serve", *args, *self.overrides]
             self.process = subprocess.Popen(
                 command, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )

@@ -10,7 +10,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, Topi
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec
 
 from harness import PATIENCE_S, run, wait_until
-from wire import CODECS, LATEST, Error, batches, now_ms
+from wire import CODECS, LATEST, Error, batches, now_ms, values
 
 LINES = "".join(f"key {number}:{'value ' * 50}{number}\n" for number in range(500))
 KAFKA_PYTHONS = {"2.0.2": str(Path(sys.prefix) / "old-kafka-python"), "3.0.13": ""}
@@ -113,3 +113,15 @@ def test_kafka_python_creates_writes_and_reads(broker, client, topic, release, c
         "described": True,
     }
     assert stored_codecs(client, topic, 1) == {codec}
+
+
+def test_an_idempotent_producer_outlives_its_topic(broker, client, topic):
+    producer = Producer({"bootstrap.servers": broker.address, "enable.idempotence": True})
+    outcomes = []
+    for value in (b"old", b"new"):
+        client.create(topic)
+        producer.produce(topic, value, on_delivery=lambda error, _: outcomes.append(error))
+        assert producer.flush(PATIENCE_S) == 0
+        assert values(client.fetch(topic).records) == [value]
+        client.delete(name=topic)
+    assert outcomes == [None, None]

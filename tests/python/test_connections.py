@@ -2,9 +2,11 @@
 
 import random
 import struct
+from contextlib import ExitStack
 
 import pytest
 
+from harness import wait_until
 from wire import (
     FOR_EVER_MS,
     LATEST,
@@ -177,3 +179,15 @@ def test_the_limits_on_request_size_and_idleness_close_a_connection(new_broker, 
         large.send(produce_request(topic, {0: batch(bytes(2000))}))
         assert large.is_closed()
         assert idle.is_closed()
+
+
+def test_connections_leave_the_logs_their_descriptors(new_broker, topic):
+    broker = new_broker().start(under=["prlimit", "--nofile=256"])
+    with Connection(broker) as client, ExitStack() as stack:
+        crowd = [stack.enter_context(Connection(broker)) for _ in range(260)]
+        assert crowd[-1].is_closed()
+        client.create(topic, 100)
+        assert [client.append(topic, batch(b"a"), index) for index in range(100)] == [0] * 100
+        wait_until(lambda: broker.segments(topic, 99), "a checkpoint")
+        assert client.append(topic, batch(b"b")) == 1
+    assert "ulimit -n" in broker.log

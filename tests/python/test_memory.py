@@ -95,3 +95,29 @@ def test_a_request_larger_than_the_limit_is_not_left_waiting(small, topic):
             assert produced(client.receive())[0].error_code == Error.MESSAGE_TOO_LARGE
     with Connection(small) as client:
         assert client.append(topic, MEGABYTE) == 0
+
+
+def test_many_large_fetches_from_disk_stay_within_the_limit(small, topic):
+    with Connection(small) as client:
+        for number in range(320):
+            client.append(topic, MEGABYTE, number % 8)
+    before = peak_bytes(small)
+    with ExitStack() as stack:
+        readers = [stack.enter_context(Connection(small)) for _ in range(40)]
+        for number, reader in enumerate(readers):
+            reader.send(fetch_request(topic, {number % 8: number // 8 * 8}, limit=8 * 2**20))
+        for number, reader in enumerate(readers):
+            assert fetched(reader.receive())[number % 8].records
+    assert peak_bytes(small) - before < TOLERATED_GROWTH_BYTES
+
+
+def test_a_client_that_does_not_read_leaves_others_more_than_a_batch(small, topic):
+    data = batch(bytes(16_000))
+    with Connection(small) as client, ExitStack() as stack:
+        for _ in range(500):
+            client.append(topic, data)
+        for _ in range(8):
+            stalled = stack.enter_context(Connection(small))
+            for _ in range(50):
+                stalled.send(fetch_request(topic, {0: 0}, limit=2**31 - 1))
+        assert all(len(client.fetch(topic).records) > 10 * len(data) for _ in range(50))

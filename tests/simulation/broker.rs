@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 
 use corelog::api;
 use corelog::config::BrokerConfig;
-use corelog::ids::ShardId;
+use corelog::ids::{LeaderEpoch, ShardId};
 use corelog::metadata::Endpoint;
 use corelog::node::lifecycle;
 use corelog::runtime::Runtime;
@@ -165,6 +165,11 @@ impl Broker {
         self.world.note(format_args!("{times} writes to *{path_part}* fail"));
         self.troubles().writes_fail.set(true);
         self.disk.fail_writes(path_part, times);
+    }
+
+    pub fn leader_epoch(&self, topic: &str) -> LeaderEpoch {
+        let image = self.running.borrow().as_ref().expect("the broker is running").first.image();
+        image.topic(topic).expect("the topic exists").partitions[0].leader_epoch
     }
 
     pub fn troubles(&self) -> Rc<Troubles> {

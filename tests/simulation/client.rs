@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::rc::Rc;
 
 use bytes::{BufMut, Bytes};
+use corelog::runtime::Budget;
 use corelog::transport::{Frame, FrameReader, FrameWriter};
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
@@ -98,7 +99,9 @@ impl Client {
     pub async fn receive_body(&mut self, header_version: i16) -> Outcome<Bytes> {
         let frame = async {
             let length = self.reader.length(&self.socket, usize::MAX).await?;
-            self.reader.body(&self.socket, length).await
+            let sleep = |duration| self.world.sleep_until(self.world.now() + duration);
+            let unlimited = Budget::new(usize::MAX);
+            self.reader.body(&self.socket, length, &unlimited, sleep).await.map(|(frame, _)| frame)
         };
         let mut frame = self.world.expect("a request", frame).await.or(Err(Failure::Closed))?;
         self.world.witness(&frame);

@@ -23,6 +23,7 @@ use crate::transport::Frame;
 use encode::Response;
 
 const READ_COMMITTED: i8 = 1;
+const LEAST_ALLOWANCE_BYTES: usize = 256 << 10;
 
 pub async fn handle<R: Runtime>(call: Call<R>, request: FetchRequest) -> Result<Reply, Hangup> {
     Ok(Reply::later(async move { Ok(respond(&call, request).await) }))
@@ -45,10 +46,10 @@ async fn respond<R: Runtime>(call: &Call<R>, request: FetchRequest) -> Frame {
     let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
     drop(request);
 
-    let limits = || FetchLimits { min_bytes, max_bytes: max_bytes.min(shard.replies.available()) };
+    let limits = FetchLimits { min_bytes, max_bytes };
     let may_wait = min_bytes > 0 && !max_wait.is_zero() && !session.is_empty();
     let bell = may_wait.then(|| Bell::new(min_bytes));
-    let mut results = read(call, &session, limits(), bell.as_ref()).await;
+    let mut results = read(call, &session, limits, bell.as_ref()).await;
     if let Some(bell) = bell {
         let failed = results.iter().any(|result| result.error.is_some());
         let available_bytes = results.iter().map(|result| result.available_bytes).sum();
@@ -56,7 +57,7 @@ async fn respond<R: Runtime>(call: &Call<R>, request: FetchRequest) -> Frame {
             bell.add(available_bytes);
             drop(results);
             bell.rung().or(shard.runtime.sleep(max_wait)).await;
-            results = read(call, &session, limits(), None).await;
+            results = read(call, &session, limits, None).await;
         }
     }
 
@@ -69,10 +70,15 @@ async fn respond<R: Runtime>(call: &Call<R>, request: FetchRequest) -> Frame {
 async fn read<R: Runtime>(
     call: &Call<R>,
     session: &FetchSession,
-    limits: FetchLimits,
+    mut limits: FetchLimits,
     bell: Option<&Arc<Bell>>,
 ) -> Vec<Fetched> {
     let shard = call.shard();
+    // Half of what is free, so that neither many fetches nor a few stalled ones use it all up.
+    let allowance = (shard.replies.available() / 2).max(LEAST_ALLOWANCE_BYTES);
+    let wished = session.partitions().map(|(_, wish)| wish.max_bytes).sum();
+    limits.max_bytes = limits.max_bytes.min(wished).min(allowance);
+    let _reading = shard.replies.charge(limits.max_bytes);
     let image = shard.image();
     let mut results = vec![Fetched::failed(ResponseError::UnknownServerError); session.len()];
     let mut targets = ByShard::default();

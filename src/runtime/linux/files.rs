@@ -4,12 +4,17 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use glommio::io::{DmaBuffer, DmaFile, OpenOptions};
 
 use super::{Linux, loans};
-use crate::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush};
+use crate::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush, Runtime};
+
+const DESCRIPTOR_RETRY: Duration = Duration::from_millis(10);
+const DESCRIPTOR_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Durability {
@@ -39,14 +44,34 @@ fn cause(error: glommio::GlommioError<()>) -> io::Error {
     error.raw_os_error().map_or_else(|| error.into(), io::Error::from_raw_os_error)
 }
 
-async fn blocking<T: Send + 'static>(
-    action: &str,
-    path: &Path,
-    call: impl FnOnce(PathBuf) -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    let owned = path.to_owned();
-    let outcome = glommio::executor().spawn_blocking(move || call(owned)).await;
-    outcome.map_err(|error| failed(action, path, error))
+impl Linux {
+    /// Repeats `attempt` for a while if descriptors have run out. It has then changed nothing.
+    async fn patiently<T>(&self, attempt: impl AsyncFn() -> io::Result<T>) -> io::Result<T> {
+        let deadline = self.now() + DESCRIPTOR_PATIENCE;
+        loop {
+            let outcome = attempt().await;
+            let code = outcome.as_ref().err().and_then(io::Error::raw_os_error);
+            if !matches!(code, Some(libc::EMFILE | libc::ENFILE)) || self.now() > deadline {
+                return outcome;
+            }
+            self.sleep(DESCRIPTOR_RETRY).await;
+        }
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        action: &str,
+        path: &Path,
+        call: impl Fn(&Path) -> io::Result<T> + Send + Sync + 'static,
+    ) -> io::Result<T> {
+        let owned = path.to_owned();
+        let call = Arc::new(move || call(&owned));
+        let attempt = async || {
+            let call = call.clone();
+            glommio::executor().spawn_blocking(move || call()).await
+        };
+        self.patiently(attempt).await.map_err(|error| failed(action, path, error))
+    }
 }
 
 fn tolerate<T: Default>(kind: ErrorKind, outcome: io::Result<T>) -> io::Result<T> {
@@ -66,12 +91,14 @@ impl FileSystem for Linux {
         // O_DSYNC makes a write and its flush one operation, and one FUA write where devices allow.
         let mut options = OpenOptions::new();
         options.read(true).write(true).create(create).custom_flags(libc::O_DSYNC);
-        let file = options.dma_open(path).await.map_err(|e| failed("open", path, cause(e)))?;
+        let opened = self.patiently(async || options.dma_open(path).await.map_err(cause)).await;
+        let file = opened.map_err(|error| failed("open", path, error))?;
         Ok(File { file, path: path.to_owned() })
     }
 
     async fn read_file(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
-        blocking("read", path, |path| tolerate(ErrorKind::NotFound, fs::read(path).map(Some))).await
+        self.blocking("read", path, |path| tolerate(ErrorKind::NotFound, fs::read(path).map(Some)))
+            .await
     }
 
     async fn write_file(
@@ -81,7 +108,7 @@ impl FileSystem for Linux {
         contents: Vec<u8>,
         flush: Flush,
     ) -> io::Result<()> {
-        blocking("write", path, move |path| {
+        self.blocking("write", path, move |path| {
             let file = fs::File::options().write(true).create(true).truncate(false).open(path)?;
             let end = position + contents.len() as u64;
             file.write_all_at(&contents, position)?;
@@ -95,11 +122,11 @@ impl FileSystem for Linux {
 
     async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let to = to.to_owned();
-        blocking("rename", from, |from| fs::rename(from, to)).await
+        self.blocking("rename", from, move |from| fs::rename(from, &to)).await
     }
 
     async fn remove(&self, path: &Path) -> io::Result<()> {
-        blocking("remove", path, |path| {
+        self.blocking("remove", path, |path| {
             let removed =
                 if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
             tolerate(ErrorKind::NotFound, removed)
@@ -108,12 +135,14 @@ impl FileSystem for Linux {
     }
 
     async fn create_directory(&self, path: &Path) -> io::Result<()> {
-        blocking("create", path, |path| tolerate(ErrorKind::AlreadyExists, fs::create_dir(path)))
-            .await
+        self.blocking("create", path, |path| {
+            tolerate(ErrorKind::AlreadyExists, fs::create_dir(path))
+        })
+        .await
     }
 
     async fn list_directory(&self, path: &Path) -> io::Result<Vec<DirectoryEntry>> {
-        blocking("list", path, |path| {
+        self.blocking("list", path, |path| {
             let describe = |entry: io::Result<fs::DirEntry>| {
                 let entry = entry?;
                 let name = entry.file_name().to_string_lossy().into_owned();
@@ -127,7 +156,7 @@ impl FileSystem for Linux {
     }
 
     async fn flush_directory(&self, path: &Path) -> io::Result<()> {
-        blocking("flush", path, |path| fs::File::open(path)?.sync_all()).await
+        self.blocking("flush", path, |path| fs::File::open(path)?.sync_all()).await
     }
 }
 

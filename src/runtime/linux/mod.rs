@@ -17,7 +17,7 @@ use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 pub use files::{Durability, probe_direct_io};
-pub use sockets::{Acceptor, TcpStream};
+pub use sockets::{Acceptor, Socket, TcpStream};
 
 use super::{Deadlines, Runtime, Sleep};
 use turns::Turns;
@@ -26,6 +26,7 @@ use turns::Turns;
 const REGISTERED_BYTES: usize = 2 << 20;
 /// Threads for the calls that io_uring lacks or is slow at, such as listing a directory.
 const BLOCKING_THREADS: usize = 4;
+const COLLECT_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Linux {
@@ -105,7 +106,18 @@ impl Linux {
             }
         });
         runtime.spawn(loans::collect_returns());
+        runtime.spawn(runtime.clone().return_free_memory());
         Ok(runtime)
+    }
+
+    /// The allocator gives memory back to the system only while it is being called.
+    #[allow(unsafe_code)]
+    async fn return_free_memory(self) {
+        loop {
+            self.sleep(COLLECT_INTERVAL).await;
+            // SAFETY: it may be called at any time, and frees nothing that is in use.
+            unsafe { libmimalloc_sys::mi_collect(false) };
+        }
     }
 }
 
@@ -143,7 +155,7 @@ impl Runtime for Linux {
         u64::from_ne_bytes(bits)
     }
 
-    fn attach(&self, socket: std::net::TcpStream) -> TcpStream {
+    fn attach(&self, socket: Socket) -> TcpStream {
         TcpStream::new(socket)
     }
 }

@@ -3,37 +3,51 @@
 use std::cell::{Cell, RefCell};
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::{self, SocketAddr};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::BytesMut;
 use glommio::io::{PollState, PollableFd};
 use socket2::SockRef;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::runtime::Stream;
 
 /// Takes connections from a bound socket.
-pub struct Acceptor(PollableFd<net::TcpListener>);
+pub struct Acceptor {
+    listener: PollableFd<net::TcpListener>,
+    /// One for each connection that may yet be opened, so that files never lack descriptors.
+    permits: Arc<Semaphore>,
+}
+
+/// A connection that belongs to no core.
+pub struct Socket {
+    socket: net::TcpStream,
+    permit: OwnedSemaphorePermit,
+}
 
 impl Acceptor {
-    pub fn new(listener: net::TcpListener) -> io::Result<Self> {
+    pub fn new(listener: net::TcpListener, permits: Arc<Semaphore>) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        Ok(Self(PollableFd::new(listener)?))
+        Ok(Self { listener: PollableFd::new(listener)?, permits })
     }
 
-    /// No connection is lost when the future is dropped.
-    pub async fn accept(&self) -> io::Result<net::TcpStream> {
-        loop {
-            match self.0.get_ref().accept() {
-                Ok((socket, _)) => {
-                    socket.set_nonblocking(true)?;
-                    socket.set_nodelay(true)?;
-                    SockRef::from(&socket).set_keepalive(true)?;
-                    return Ok(socket);
+    /// `None` for a connection that was closed for lack of a permit. No connection is lost when the
+    /// future is dropped.
+    pub async fn accept(&self) -> io::Result<Option<Socket>> {
+        let socket = loop {
+            match self.listener.get_ref().accept() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.listener.readable().await?
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.0.readable().await?,
-                Err(error) => return Err(error),
+                accepted => break accepted?.0,
             }
-        }
+        };
+        let Ok(permit) = self.permits.clone().try_acquire_owned() else { return Ok(None) };
+        socket.set_nonblocking(true)?;
+        socket.set_nodelay(true)?;
+        SockRef::from(&socket).set_keepalive(true)?;
+        Ok(Some(Socket { socket, permit }))
     }
 }
 
@@ -45,22 +59,24 @@ pub struct TcpStream {
     drained: Cell<bool>,
     full: Cell<bool>,
     socket: PollableFd<net::TcpStream>,
+    permit: OwnedSemaphorePermit,
 }
 
 impl TcpStream {
-    pub(super) fn new(socket: net::TcpStream) -> Self {
+    pub(super) fn new(Socket { socket, permit }: Socket) -> Self {
         Self {
             reading: RefCell::default(),
             writing: RefCell::default(),
             drained: Cell::new(false),
             full: Cell::new(false),
             socket: PollableFd::new(socket).expect("wrapping a descriptor does no I/O"),
+            permit,
         }
     }
 }
 
 impl Stream for TcpStream {
-    type Detached = net::TcpStream;
+    type Detached = Socket;
 
     fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.drained.get() {
@@ -109,7 +125,7 @@ impl Stream for TcpStream {
         self.socket.get_ref().peer_addr().ok()
     }
 
-    fn detach(self) -> net::TcpStream {
-        self.socket.into_inner()
+    fn detach(self) -> Socket {
+        Socket { socket: self.socket.into_inner(), permit: self.permit }
     }
 }

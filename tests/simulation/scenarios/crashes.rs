@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use super::fixture::{Fixture, LARGE_BYTES, SEGMENT_BYTES, SMALL_BYTES};
+use super::fixture::{Fixture, LARGE_BYTES, LARGE_SEGMENT_BYTES, SMALL_BYTES};
 use crate::machine::{Step, simulate};
 
 const SEEDS_A_STEP: usize = 4;
@@ -16,7 +16,7 @@ fn kill_at_each_step(attempt: impl AsyncFn(&mut Fixture, usize) -> Option<()> + 
         let steps = 1 + seed as usize / SEEDS_A_STEP;
         let finished = finished.clone();
         simulate(seed, async move |world| {
-            let it = &mut Fixture::new(world, SEGMENT_BYTES).await;
+            let it = &mut Fixture::new(world, LARGE_SEGMENT_BYTES).await;
             it.fill(2).await;
             it.idle().await;
             finished.set(attempt(it, steps).await.is_some());

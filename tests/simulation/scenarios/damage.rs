@@ -8,8 +8,8 @@ use corelog::storage::layout::{OFFSET_INDEX, TIME_INDEX};
 use kafka_protocol::ResponseError::{CorruptMessage, KafkaStorageError};
 
 use super::fixture::{
-    FIRST_TIMESTAMP, Fixture, LARGE_BYTES, RECORDS_A_BATCH, SMALL_BYTES, TOPIC, with_broker,
-    with_segments_of,
+    FIRST_TIMESTAMP, Fixture, LARGE_BYTES, LARGE_SEGMENT_BYTES, RECORDS_A_BATCH, SMALL_BYTES,
+    TOPIC, with_broker, with_segments_of,
 };
 use crate::broker::DATA;
 use crate::client::Failure::{self, Refused};
@@ -245,7 +245,7 @@ fn lost_or_damaged_indexes_are_rebuilt() {
 #[test]
 fn a_failed_write_is_an_error_for_the_producer_and_loses_nothing_acknowledged() {
     for (path_part, bytes) in [(".journal", SMALL_BYTES), (".log", LARGE_BYTES)] {
-        with_broker(async move |it| {
+        with_segments_of(LARGE_SEGMENT_BYTES, async move |it| {
             it.fill(5).await;
             it.idle().await;
             it.append(0, SMALL_BYTES).await.unwrap();

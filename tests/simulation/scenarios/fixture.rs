@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use corelog::ids::{LeaderEpoch, Offset};
+use corelog::ids::Offset;
 use corelog::record::{self, BatchBuilder, Codec, batches};
 use corelog::storage::layout::LOG;
 
@@ -23,6 +23,8 @@ pub const LARGE_BYTES: usize = 200 << 10;
 pub const SMALL_BYTES: usize = 1000;
 /// Holds eight small batches.
 pub const SEGMENT_BYTES: usize = 9000;
+/// Holds a large batch, but only if it is otherwise empty.
+pub const LARGE_SEGMENT_BYTES: usize = LARGE_BYTES + SMALL_BYTES;
 
 pub struct Fixture {
     pub world: Rc<World>,
@@ -75,7 +77,7 @@ impl Fixture {
     pub fn acknowledged(&mut self, index: usize, batch: &[u8], offset: i64) {
         assert_eq!(offset, self.end(index));
         let mut stored = batch.to_vec();
-        record::stamp(&mut stored, Offset(offset), LeaderEpoch(0));
+        record::stamp(&mut stored, Offset(offset), self.broker.leader_epoch(TOPIC));
         self.logs[index].extend(stored);
     }
 

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use kafka_protocol::ResponseError::UnknownTopicOrPartition;
 use kafka_protocol::messages::FetchRequest;
 
-use super::fixture::{Fixture, LARGE_BYTES, SMALL_BYTES, with_broker};
+use super::fixture::{Fixture, LARGE_BYTES, SMALL_BYTES, with_broker, with_segments_of};
 use crate::client::fetch_topic;
 
 const VERSION: i16 = 12;
@@ -53,7 +53,7 @@ fn a_fetch_wakes_when_its_topic_is_deleted() {
 
 #[test]
 fn waiting_fetches_do_not_starve_a_request_that_exceeds_the_budget() {
-    with_broker(async |it| {
+    with_segments_of(1 << 30, async |it| {
         it.stop().await;
         it.broker.set_shards(1);
         it.broker.limits.borrow_mut().request_bytes = LARGE_BYTES / 2;

@@ -33,11 +33,14 @@ pub async fn round(stage: &Stage, names: &mut Names) {
     }
 }
 
+/// More than a batch adds to its values. A segment must hold the largest batch.
+const FRAMING_BYTES: usize = 500;
+
 async fn create(stage: &Stage, name: &str) -> Rc<Topic> {
     let world = &stage.world;
     let partitions = world.scale(1..=5);
     let settings = [
-        ("segment.bytes", world.scale(stage.largest_batch_bytes..=4 << 20)),
+        ("segment.bytes", world.scale(stage.largest_batch_bytes + FRAMING_BYTES..=4 << 20)),
         ("segment.ms", world.pick(&[100, 5000, 1 << 30, 1 << 30])),
         ("index.interval.bytes", world.scale(1..=16 << 10) - 1),
     ];
