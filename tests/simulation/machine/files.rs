@@ -1,5 +1,6 @@
 //! The runtime's file operations, as steps on the [`Disk`](super::Disk) with random waits between.
 
+use std::cmp::Reverse;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -91,7 +92,10 @@ impl FileSystem for Machine {
     }
 
     async fn remove(&self, path: &Path) -> io::Result<()> {
-        for path in self.disk.walk(path).into_iter().chain([path.to_owned()]) {
+        let mut inside = self.disk.walk(path);
+        self.world.shuffle(&mut inside);
+        inside.sort_by_key(|path| Reverse(path.components().count()));
+        for path in inside.into_iter().chain([path.to_owned()]) {
             self.change(Step::Remove, &path, || self.disk.unlink(&path)).await?;
         }
         Ok(())
@@ -103,7 +107,7 @@ impl FileSystem for Machine {
 
     async fn list_directory(&self, path: &Path) -> io::Result<Vec<DirectoryEntry>> {
         let mut entries = self.look(|| self.disk.list(path)).await?;
-        fastrand::Rng::with_seed(self.world.random()).shuffle(&mut entries);
+        self.world.shuffle(&mut entries);
         Ok(entries)
     }
 

@@ -207,6 +207,10 @@ impl World {
         scale(&mut self.rng.borrow_mut(), range)
     }
 
+    pub fn shuffle<T>(&self, items: &mut [T]) {
+        self.rng.borrow_mut().shuffle(items);
+    }
+
     pub fn pick<T: Clone>(&self, choices: &[T]) -> T {
         choices[self.between(0..=choices.len() - 1)].clone()
     }

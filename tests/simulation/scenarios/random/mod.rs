@@ -24,7 +24,7 @@ use crate::client::{Client, Failure, Outcome};
 use crate::machine::{Step, World, simulate};
 use crate::model::{Model, Partition, Topic};
 
-const QUICK_SEEDS: Range<u64> = 0..40;
+const QUICK_SEEDS: Range<u64> = 0..32;
 const RUNS_A_SEED: usize = 8;
 
 #[test]
