@@ -7,12 +7,12 @@ use std::sync::Arc;
 use bytes::{BufMut, Bytes};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use kafka_protocol::messages::ResponseHeader;
+use kafka_protocol::messages::{BrokerId, ResponseHeader};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, StrBytes};
 
 use super::affinity::Affinity;
 use super::fetch::FetchSession;
-use crate::metadata::{Broker, Endpoint};
+use crate::metadata::ClusterImage;
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 use crate::shard::Shard;
@@ -47,6 +47,14 @@ pub struct ClientState {
     pub fetch_session: Cell<Option<FetchSession>>,
 }
 
+/// A broker as a reply names it.
+pub struct Address {
+    pub id: BrokerId,
+    pub host: StrBytes,
+    pub port: i32,
+    pub rack: Option<StrBytes>,
+}
+
 /// One request.
 pub struct Call<R: Runtime> {
     pub client: Rc<Client<R>>,
@@ -60,9 +68,18 @@ impl<R: Runtime> Call<R> {
         &self.client.shard
     }
 
-    /// Where this client reaches `broker`: on the listener that it came by.
-    pub fn endpoint<'a>(&self, broker: &'a Broker) -> Option<&'a Endpoint> {
-        broker.endpoints.iter().find(|endpoint| *endpoint.listener == *self.client.state.listener)
+    /// Where this client reaches the brokers: on the listener that it came by.
+    pub fn addresses(&self, image: &ClusterImage) -> impl Iterator<Item = Address> {
+        image.brokers.iter().filter_map(|broker| {
+            let listener = &*self.client.state.listener;
+            let endpoint = broker.endpoints.iter().find(|it| it.listener == listener)?;
+            Some(Address {
+                id: broker.id.0.into(),
+                host: text(&endpoint.host),
+                port: endpoint.port.into(),
+                rack: broker.rack.as_deref().map(text),
+            })
+        })
     }
 
     pub fn reply<M: Encodable + HeaderVersion>(&self, response: &M) -> Result<Reply, Hangup> {

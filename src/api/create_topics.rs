@@ -1,17 +1,16 @@
 //! CreateTopics.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use indexmap::IndexMap;
 use kafka_protocol::ResponseError::{InvalidConfig, InvalidReplicaAssignment, InvalidRequest};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
     CreatableTopicConfigs, CreatableTopicResult,
 };
-use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse, TopicName};
+use kafka_protocol::messages::{self, CreateTopicsRequest, CreateTopicsResponse, TopicName};
 
 use super::call::{Call, Hangup, Reply, status};
+use super::decisions::decide_each;
 use crate::controller::{NewTopic, Placement};
 use crate::ids::BrokerId;
 use crate::metadata::Topic;
@@ -24,28 +23,13 @@ pub async fn handle<R: Runtime>(
     call: Call<R>,
     request: CreateTopicsRequest,
 ) -> Result<Reply, Hangup> {
-    let mut asked = IndexMap::new();
-    for topic in request.topics {
-        let twice =
-            |entry: &mut _| *entry = Err(Refusal::new(InvalidRequest, "The topic is named twice."));
-        asked.entry(topic.name.clone()).and_modify(twice).or_insert_with(|| new_topic(topic));
-    }
-    let (names, topics): (Vec<_>, Vec<_>) = asked.into_iter().unzip();
-    let validate_only = request.validate_only;
-    let creation = call.shard().decide(move |controller| {
-        let outcomes = topics.into_iter().map(|topic| controller.create_topic(topic?)).collect();
-        if validate_only {
-            controller.discard();
-        }
-        outcomes
+    let entries = request.topics.into_iter().map(|topic| (topic.name.clone(), new_topic(topic)));
+    let outcomes = decide_each(&call, entries, request.validate_only, |controller, topic| {
+        controller.create_topic(topic)
     });
-    let outcomes = creation.await.unwrap_or_else(|refusal| vec![Err(refusal); names.len()]);
-    let mut results: Vec<_> = names
-        .into_iter()
-        .zip(outcomes)
-        .map(|(name, outcome)| result(&call, name, outcome))
-        .collect();
-    if validate_only {
+    let mut results: Vec<_> =
+        outcomes.await.map(|(name, outcome)| result(&call, name, outcome)).collect();
+    if request.validate_only {
         results.iter_mut().for_each(|result| result.topic_id = uuid::Uuid::nil());
     }
     call.reply(&CreateTopicsResponse::default().with_topics(results))
@@ -65,16 +49,18 @@ fn new_topic(mut asked: CreatableTopic) -> Result<NewTopic, Refusal> {
             let message = "The partitions must be numbered from 0, without gaps or repeats.";
             return Err(Refusal::new(InvalidReplicaAssignment, message));
         }
-        let replicas =
-            asked.assignments.iter().map(|it| it.broker_ids.iter().map(|id| BrokerId(id.0)));
-        Placement::Assigned(replicas.map(Iterator::collect).collect())
+        Placement::Assigned(asked.assignments.iter().map(|it| replicas(&it.broker_ids)).collect())
     };
     let overrides = asked.configs.iter().map(|setting| {
         let no_value = || Refusal::new(InvalidConfig, format!("{:?} has no value.", setting.name));
         Ok((setting.name.to_string(), setting.value.as_ref().ok_or_else(no_value)?.to_string()))
     });
-    let overrides = overrides.collect::<Result<BTreeMap<_, _>, Refusal>>()?;
+    let overrides = overrides.collect::<Result<_, Refusal>>()?;
     Ok(NewTopic { name: asked.name.to_string(), placement, overrides })
+}
+
+pub fn replicas(ids: &[messages::BrokerId]) -> Vec<BrokerId> {
+    ids.iter().map(|id| BrokerId(id.0)).collect()
 }
 
 fn result<R: Runtime>(
@@ -87,15 +73,15 @@ fn result<R: Runtime>(
     let Some(topic) = outcome.ok().filter(|_| call.version >= FIRST_VERSION_WITH_SETTINGS) else {
         return result;
     };
-    let settings =
-        call.shard().config.describe_topic(&topic.overrides).into_iter().map(|setting| {
-            CreatableTopicConfigs::default()
-                .with_name(setting.name.into())
-                .with_value(setting.value.map(Into::into))
-                .with_read_only(setting.read_only)
-                .with_config_source(setting.source.code())
-                .with_is_sensitive(setting.sensitive)
-        });
+    let settings = call.shard().image().settings().describe_topic(&topic.overrides);
+    let settings = settings.into_iter().map(|setting| {
+        CreatableTopicConfigs::default()
+            .with_name(setting.name.into())
+            .with_value(setting.value.map(Into::into))
+            .with_read_only(setting.read_only)
+            .with_config_source(setting.source.code())
+            .with_is_sensitive(setting.sensitive)
+    });
     result
         .with_topic_id(topic.id.0)
         .with_num_partitions(topic.partitions.len() as i32)

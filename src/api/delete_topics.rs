@@ -1,11 +1,11 @@
 //! DeleteTopics.
 
-use indexmap::IndexMap;
 use kafka_protocol::ResponseError::InvalidRequest;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse};
 
 use super::call::{Call, Hangup, Reply, status, text};
+use super::decisions::decide_each;
 use super::topic_ref::TopicRef;
 use crate::ids::TopicId;
 use crate::refusal::Refusal;
@@ -17,27 +17,19 @@ pub async fn handle<R: Runtime>(
 ) -> Result<Reply, Hangup> {
     let by_name = request.topic_names.into_iter().map(|name| (Some(name), uuid::Uuid::nil()));
     let by_either = request.topics.into_iter().map(|topic| (topic.name, topic.topic_id));
-    let mut asked = IndexMap::new();
-    for (name, id) in by_name.chain(by_either) {
+    let entries = by_name.chain(by_either).map(|(name, id)| {
         let reference = match &name {
             Some(name) if id.is_nil() => Ok(TopicRef::Name(name.0.clone())),
             None if !id.is_nil() => Ok(TopicRef::Id(TopicId(id))),
             _ => Err(Refusal::new(InvalidRequest, "Give either a topic's name or its id.")),
         };
-        let twice =
-            |entry: &mut _| *entry = Err(Refusal::new(InvalidRequest, "The topic is named twice."));
-        asked.entry((name, id)).and_modify(twice).or_insert(reference);
-    }
-    let (fields, references): (Vec<_>, Vec<_>) = asked.into_iter().unzip();
-    let deletion = call.shard().decide(move |controller| {
-        let outcomes = references.into_iter().map(|reference| {
-            let topic = reference?.find(controller.image())?.clone();
-            controller.delete_topic(topic.id).map(|()| topic)
-        });
-        outcomes.collect()
+        ((name, id), reference)
     });
-    let outcomes = deletion.await.unwrap_or_else(|refusal| vec![Err(refusal); fields.len()]);
-    let results = fields.into_iter().zip(outcomes).map(|((name, id), outcome)| {
+    let outcomes = decide_each(&call, entries, false, |controller, reference| {
+        let topic = reference.find(controller.image())?.clone();
+        controller.delete_topic(topic.id).map(|()| topic)
+    });
+    let results = outcomes.await.map(|((name, id), outcome)| {
         let mut result = DeletableTopicResult::default().with_name(name).with_topic_id(id);
         (result.error_code, result.error_message) = status(&outcome);
         if let Ok(topic) = outcome {

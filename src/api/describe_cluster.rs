@@ -4,7 +4,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
 
-use super::call::{Call, Hangup, Reply, text};
+use super::call::{Call, Hangup, Reply};
 use crate::runtime::Runtime;
 
 /// A bit for each ACL operation that applies to the cluster: create, alter, describe, cluster
@@ -29,14 +29,9 @@ pub async fn handle<R: Runtime>(
     let image = call.shard().image();
     response.cluster_id = image.cluster_id.to_string().into();
     response.controller_id = image.controller.0.into();
-    response.brokers.extend(image.brokers.iter().filter_map(|broker| {
-        let endpoint = call.endpoint(broker)?;
-        let entry = DescribeClusterBroker::default()
-            .with_broker_id(broker.id.0.into())
-            .with_host(text(&endpoint.host))
-            .with_port(endpoint.port.into())
-            .with_rack(broker.rack.as_deref().map(text));
-        Some(entry)
+    response.brokers.extend(call.addresses(&image).map(|broker| {
+        let entry = DescribeClusterBroker::default().with_broker_id(broker.id);
+        entry.with_host(broker.host).with_port(broker.port).with_rack(broker.rack)
     }));
     if request.include_cluster_authorized_operations {
         response.cluster_authorized_operations = CLUSTER_OPERATIONS;

@@ -1,6 +1,5 @@
 //! DescribeConfigs.
 
-use kafka_protocol::ResponseError::InvalidRequest;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
@@ -8,14 +7,11 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
 use super::call::{Call, Hangup, Reply, status};
+use super::resource::resource;
 use crate::config::Described;
-use crate::controller::check_topic_name;
+use crate::controller::{Resource, check_topic_name};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
-use crate::shard::Shard;
-
-pub const TOPIC: i8 = 2;
-pub const BROKER: i8 = 4;
 
 pub async fn handle<R: Runtime>(
     call: Call<R>,
@@ -26,7 +22,7 @@ pub async fn handle<R: Runtime>(
         let mut result = DescribeConfigsResult::default()
             .with_resource_type(resource.resource_type)
             .with_resource_name(resource.resource_name.clone());
-        let described = describe(call.shard(), resource);
+        let described = describe(&call, resource);
         (result.error_code, result.error_message) = status(&described);
         let keys = resource.configuration_keys.as_deref().unwrap_or_default();
         let wanted =
@@ -39,26 +35,19 @@ pub async fn handle<R: Runtime>(
 }
 
 fn describe<R: Runtime>(
-    shard: &Shard<R>,
-    resource: &DescribeConfigsResource,
+    call: &Call<R>,
+    asked: &DescribeConfigsResource,
 ) -> Result<Vec<Described>, Refusal> {
-    let name = resource.resource_name.as_str();
-    match resource.resource_type {
-        TOPIC => {
-            check_topic_name(name)?;
-            let image = shard.image();
-            let topic = image.topic(name).ok_or_else(Refusal::unknown_topic)?;
-            Ok(shard.config.describe_topic(&topic.overrides))
+    let image = call.shard().image();
+    Ok(match resource(call, asked.resource_type, &asked.resource_name)? {
+        Resource::Topic(name) => {
+            check_topic_name(&name)?;
+            let topic = image.topic(&name).ok_or_else(Refusal::unknown_topic)?;
+            image.settings().describe_topic(&topic.overrides)
         }
-        // The empty name stands for what has been set for all brokers at run time, which is nothing.
-        BROKER if name.is_empty() => Ok(Vec::new()),
-        BROKER if name.parse() == Ok(shard.broker_id().0) => Ok(shard.config.describe()),
-        BROKER => {
-            let message = format!("This is broker {}, not {name:?}.", shard.broker_id());
-            Err(Refusal::new(InvalidRequest, message))
-        }
-        _ => Err(Refusal::new(InvalidRequest, "Only topics and brokers have settings.")),
-    }
+        Resource::Broker(_) => image.settings().describe(),
+        Resource::AllBrokers => image.settings().describe_for_all(),
+    })
 }
 
 fn entry(setting: Described, request: &DescribeConfigsRequest) -> DescribeConfigsResourceResult {

@@ -5,7 +5,7 @@ use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::call::{Call, Hangup, Reply, status, text};
+use super::call::{Call, Hangup, Reply, status};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 
@@ -30,15 +30,14 @@ pub async fn handle<R: Runtime>(
 fn coordinator<R: Runtime>(call: &Call<R>, key_type: i8, key: StrBytes) -> Coordinator {
     let image = call.shard().image();
     let id = call.shard().broker_id();
-    let endpoint = image.brokers.iter().find(|it| it.id == id).and_then(|it| call.endpoint(it));
-    let found = endpoint.filter(|_| key_type == GROUP).ok_or_else(|| {
+    let broker = call.addresses(&image).find(|broker| broker.id == id.0);
+    let found = broker.filter(|_| key_type == GROUP).ok_or_else(|| {
         Refusal::new(ResponseError::InvalidRequest, "corelog has no transactions or share groups.")
     });
     let mut entry = Coordinator::default().with_key(key).with_node_id((-1).into()).with_port(-1);
     (entry.error_code, entry.error_message) = status(&found);
-    if let Ok(endpoint) = found {
-        entry.node_id = id.0.into();
-        (entry.host, entry.port) = (text(&endpoint.host), endpoint.port.into());
+    if let Ok(broker) = found {
+        (entry.node_id, entry.host, entry.port) = (broker.id, broker.host, broker.port);
     }
     entry
 }

@@ -18,7 +18,7 @@ use crate::runtime::Runtime;
 
 /// A bit for each ACL operation that applies to a topic: read, write, create, delete, alter,
 /// describe, and describing and altering its settings. Every client may do all of them.
-const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+pub const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 const FIRST_VERSION_WITH_NULL_NAMES: i16 = 12;
 
 pub async fn handle<R: Runtime>(call: Call<R>, request: MetadataRequest) -> Result<Reply, Hangup> {
@@ -85,14 +85,9 @@ async fn create_missing<R: Runtime>(
 }
 
 fn cluster<R: Runtime>(call: &Call<R>, image: &ClusterImage) -> MetadataResponse {
-    let brokers = image.brokers.iter().filter_map(|broker| {
-        let endpoint = call.endpoint(broker)?;
-        let entry = MetadataResponseBroker::default()
-            .with_node_id(broker.id.0.into())
-            .with_host(text(&endpoint.host))
-            .with_port(endpoint.port.into())
-            .with_rack(broker.rack.as_deref().map(text));
-        Some(entry)
+    let brokers = call.addresses(image).map(|broker| {
+        let entry = MetadataResponseBroker::default().with_node_id(broker.id);
+        entry.with_host(broker.host).with_port(broker.port).with_rack(broker.rack)
     });
     MetadataResponse::default()
         .with_brokers(brokers.collect())
@@ -129,6 +124,6 @@ fn missing(reference: TopicRef, error: ResponseError, version: i16) -> MetadataR
         .with_topic_id(id)
 }
 
-fn broker_ids(ids: &[BrokerId]) -> Vec<messages::BrokerId> {
+pub fn broker_ids(ids: &[BrokerId]) -> Vec<messages::BrokerId> {
     ids.iter().map(|id| id.0.into()).collect()
 }

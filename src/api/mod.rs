@@ -5,20 +5,27 @@
 //! so that the next request can start meanwhile.
 
 mod affinity;
+mod alter_configs;
 mod api_versions;
 mod call;
 mod connection;
+mod create_partitions;
 mod create_topics;
+mod decisions;
 mod decode;
 mod delete_topics;
 mod describe_cluster;
 mod describe_configs;
+mod describe_log_dirs;
+mod describe_topic_partitions;
 mod fetch;
 mod find_coordinator;
+mod incremental_alter_configs;
 mod init_producer_id;
 mod list_offsets;
 mod metadata;
 mod produce;
+mod resource;
 mod topic_ref;
 
 use std::ops::RangeInclusive;
@@ -65,7 +72,12 @@ apis! {
     DeleteTopics 1..=6, delete_topics, 200_000;
     InitProducerId 0..=5, init_producer_id, 100;
     DescribeConfigs 1..=4, describe_configs, 50_000;
+    AlterConfigs 0..=2, alter_configs, 200_000;
+    DescribeLogDirs 1..=5, describe_log_dirs, 1_000_000;
+    CreatePartitions 0..=3, create_partitions, 500_000;
+    IncrementalAlterConfigs 0..=1, incremental_alter_configs, 200_000;
     DescribeCluster 0..=2, describe_cluster, 100;
+    DescribeTopicPartitions 0..=0, describe_topic_partitions, 500_000;
 }
 
 const MAX_HEADER_FIELDS: usize = 100;

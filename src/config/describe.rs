@@ -1,9 +1,8 @@
 //! Settings as DescribeConfigs and CreateTopics report them.
 
-use std::collections::BTreeMap;
-
+use super::Overrides;
 use super::table::{SETTINGS, Setting};
-use super::values::Values;
+use super::values::{Stated, Values};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Described {
@@ -26,10 +25,14 @@ pub struct Synonym {
     pub source: Source,
 }
 
-/// Where a value comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Where a value comes from. Each source beats those after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     Topic = 1,
+    /// Set at run time for this broker.
+    DynamicBroker = 2,
+    /// Set at run time for all brokers.
+    DynamicDefault = 3,
     StaticBroker = 4,
     Default = 5,
 }
@@ -65,7 +68,8 @@ pub(super) fn broker(values: &Values) -> Vec<Described> {
             let mut described = describe(values, setting, name);
             // A coarser unit cannot express every value, so it shows only what it was given itself.
             if setting.scale(name) > 1 {
-                let own = described.synonyms.iter().find(|synonym| synonym.name == name);
+                described.synonyms.retain(|synonym| synonym.name == name);
+                let own = described.synonyms.first();
                 described.value = own.and_then(|synonym| synonym.value.clone());
                 described.source = own.map_or(Source::Default, |synonym| synonym.source);
             }
@@ -75,7 +79,16 @@ pub(super) fn broker(values: &Values) -> Vec<Described> {
     sorted(under_each_name)
 }
 
-pub(super) fn topic(values: &Values, overrides: &BTreeMap<String, String>) -> Vec<Described> {
+pub(super) fn all_brokers(values: &Values) -> Vec<Described> {
+    sorted(SETTINGS.iter().filter_map(|setting| {
+        let mut described = describe(values, setting, setting.dynamic_name()?);
+        described.synonyms.retain(|synonym| synonym.source == Source::DynamicDefault);
+        let Synonym { value, source, .. } = described.synonyms.first()?.clone();
+        Some(Described { value, source, ..described })
+    }))
+}
+
+pub(super) fn topic(values: &Values, overrides: &Overrides) -> Vec<Described> {
     sorted(SETTINGS.iter().filter_map(|setting| {
         let name = setting.topic_name?;
         let mut described = Described { read_only: false, ..describe(values, setting, name) };
@@ -89,16 +102,17 @@ pub(super) fn topic(values: &Values, overrides: &BTreeMap<String, String>) -> Ve
 }
 
 fn describe(values: &Values, setting: &Setting, name: &'static str) -> Described {
-    let given = setting.broker_names.iter().filter_map(|&name| {
-        let value = Some(values.given(name)?.to_owned());
-        Some(Synonym { name, value, source: Source::StaticBroker })
+    let given = values.stated(setting).map(|Stated { source, name, value }| Synonym {
+        name,
+        value: Some(value.to_owned()),
+        source,
     });
     let synonyms: Vec<_> = given.chain(default_synonym(values, setting)).collect();
     Described {
         name,
         value: values.effective(setting),
         source: synonyms.first().map_or(Source::Default, |synonym| synonym.source),
-        read_only: true,
+        read_only: setting.dynamic_name() != Some(name),
         sensitive: false,
         kind: setting.format.kind(),
         documentation: setting.documentation,

@@ -12,6 +12,8 @@ pub(super) enum Format {
     Ratio,
     OneOf(&'static [&'static str]),
     AnyOf(&'static [&'static str]),
+    /// `*`, or pairs of a partition and a broker.
+    Replicas,
     Text,
     Paths,
     Cpus,
@@ -50,6 +52,13 @@ impl Format {
                 let chosen: Option<Vec<_>> =
                     items(text).map(|item| choose(choices, item)).collect();
                 chosen.map(|chosen| chosen.join(","))
+            }
+            Self::Replicas => {
+                let is_number = |text: &str| text.parse::<u32>().is_ok();
+                let is_pair = |item: &str| {
+                    item.split_once(':').is_some_and(|(a, b)| is_number(a) && is_number(b))
+                };
+                (text == "*" || items(text).all(is_pair)).then(joined)
             }
             Self::Text => is_plain(text).then(|| text.to_owned()),
             Self::Paths => (filled && is_plain(text)).then(joined),
@@ -94,6 +103,7 @@ impl Format {
             Self::Ratio => "a number from 0 to 1".into(),
             Self::OneOf(choices) => format!("one of {}", choices.join(", ")),
             Self::AnyOf(choices) => format!("a list out of {}", choices.join(", ")),
+            Self::Replicas => "a list of partition:broker, or *".into(),
             Self::Text => "text, without quotes around it or a comment after it".into(),
             Self::Paths => "a list of paths, without quotes around it or a comment after it".into(),
             Self::Cpus => "a list of CPUs like 0-3,6".into(),
@@ -110,7 +120,7 @@ impl Format {
             Self::Int(..) => Kind::Int,
             Self::Long(_) => Kind::Long,
             Self::Ratio => Kind::Double,
-            Self::AnyOf(_) => Kind::List,
+            Self::AnyOf(_) | Self::Replicas => Kind::List,
             _ => Kind::String,
         }
     }

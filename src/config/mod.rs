@@ -6,19 +6,21 @@ mod listeners;
 mod machine;
 pub mod properties;
 mod report;
+mod settings;
 mod table;
 mod topic;
 mod unused;
 mod values;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use describe::{Described, Kind, Source, Synonym};
 pub use listeners::Listener;
 use machine::Machine;
 pub use report::{ConfigError, Notice};
+pub use settings::{Edit, Overrides, Settings};
 pub use topic::TopicConfig;
 use values::Values;
 
@@ -44,14 +46,16 @@ pub struct BrokerConfig {
     pub delete_topics: bool,
     pub request_max_bytes: usize,
     pub fetch_max_bytes: usize,
+    /// At least one.
+    pub page_max_partitions: i32,
     pub connections_max_idle: Duration,
     pub producer_id_expiration: Duration,
     pub retention_check_interval: Duration,
     pub cleaner_backoff: Duration,
     pub cleaner_buffer_bytes: usize,
     pub groups: GroupConfig,
-    topic_defaults: TopicConfig,
-    values: Values,
+    /// Without what has been set at run time, which the metadata adds.
+    pub settings: Arc<Settings>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -78,27 +82,6 @@ impl BrokerConfig {
         Ok((Self::resolve(values, &Machine::inspect()?)?, notices))
     }
 
-    /// The settings of a topic with these overrides. An error's message is meant for the client.
-    pub fn topic_config(
-        &self,
-        overrides: &BTreeMap<String, String>,
-    ) -> Result<TopicConfig, ConfigError> {
-        if overrides.is_empty() {
-            return Ok(self.topic_defaults.clone());
-        }
-        TopicConfig::resolve(&self.values, overrides)
-    }
-
-    /// The broker's settings by name, defaults included.
-    pub fn describe(&self) -> Vec<Described> {
-        describe::broker(&self.values)
-    }
-
-    /// All settings of a topic with these overrides by name, defaults included.
-    pub fn describe_topic(&self, overrides: &BTreeMap<String, String>) -> Vec<Described> {
-        describe::topic(&self.values, overrides)
-    }
-
     fn resolve(mut values: Values, machine: &Machine) -> Result<Self, ConfigError> {
         // Whoever advertises an address means to be reached at it, as under Kafka's default.
         if values.given("advertised.listeners").is_some() {
@@ -121,14 +104,14 @@ impl BrokerConfig {
             delete_topics: values.get("delete.topic.enable"),
             request_max_bytes: values.get("socket.request.max.bytes"),
             fetch_max_bytes: values.get("fetch.max.bytes"),
+            page_max_partitions: values.get("max.request.partition.size.limit"),
             connections_max_idle: values.millis("connections.max.idle.ms"),
             producer_id_expiration: values.millis("producer.id.expiration.ms"),
             retention_check_interval: values.millis("log.retention.check.interval.ms"),
             cleaner_backoff: values.millis("log.cleaner.backoff.ms"),
             cleaner_buffer_bytes: values.get("log.cleaner.dedupe.buffer.size"),
             groups: GroupConfig::resolve(&values)?,
-            topic_defaults: TopicConfig::resolve(&values, &BTreeMap::new())?,
-            values,
+            settings: Arc::new(Settings::new(values)?),
         })
     }
 }

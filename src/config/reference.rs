@@ -31,7 +31,7 @@ fn reference() -> String {
         ),
         section(
             "Topic settings",
-            &format!("{synonyms} A topic with an unknown\nsetting or a bad value is not created."),
+            &format!("{synonyms} An unknown setting\nor a bad value is refused, when a topic is created and when it is altered."),
             &["Setting", "On the broker", "Default", "Values", "Meaning"],
             rows(true, Treatment::Honoured),
         ),

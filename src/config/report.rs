@@ -7,6 +7,12 @@ use std::fmt;
 #[error("{0}")]
 pub struct ConfigError(pub(super) String);
 
+impl ConfigError {
+    pub fn in_topic(self, name: &str) -> Self {
+        Self(format!("topic {name}: {self}"))
+    }
+}
+
 /// Something to log at the start.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {

@@ -28,6 +28,11 @@ impl Setting {
         self.topic_name.unwrap_or_else(|| self.broker_names[0])
     }
 
+    /// The one name under which a broker's value can be set at run time, if it can.
+    pub fn dynamic_name(&self) -> Option<&'static str> {
+        self.topic_name.and(self.broker_names.first().copied())
+    }
+
     /// How many of the setting's own units make one unit of its synonym `name`.
     pub fn scale(&self, name: &str) -> i64 {
         match name.rsplit('.').next() {
@@ -118,6 +123,8 @@ pub(super) static SETTINGS: &[Setting] = &[
         "The largest request. A larger one closes its connection."),
     broker(&["fetch.max.bytes"], int(1024), Some("57671680"),
         "The most record bytes in a fetch reply, unless its first batch is larger."),
+    broker(&["max.request.partition.size.limit"], int(1), Some("2000"),
+        "The most partitions in one reply to DescribeTopicPartitions."),
     broker(&["connections.max.idle.ms"], Long(-1), Some("600000"),
         "How long an idle connection stays open; -1 for ever."),
     broker(&["producer.id.expiration.ms"], int(1), Some("86400000"),
@@ -210,8 +217,8 @@ pub(super) static SETTINGS: &[Setting] = &[
     topic("message.downconversion.enable", &["log.message.downconversion.enable"], Bool, "true",
         "Every supported client reads format v2.").ignored(),
     topic("unclean.leader.election.enable", &["unclean.leader.election.enable"], Bool, "false", NO_REPLICAS).ignored(),
-    topic("leader.replication.throttled.replicas", &[], Text, "", NO_REPLICAS).ignored(),
-    topic("follower.replication.throttled.replicas", &[], Text, "", NO_REPLICAS).ignored(),
+    topic("leader.replication.throttled.replicas", &[], Replicas, "", NO_REPLICAS).ignored(),
+    topic("follower.replication.throttled.replicas", &[], Replicas, "", NO_REPLICAS).ignored(),
     topic("local.retention.ms", &["log.local.retention.ms"], Long(-2), "-2", NO_TIERS).ignored(),
     topic("local.retention.bytes", &["log.local.retention.bytes"], Long(-2), "-2", NO_TIERS).ignored(),
     topic("remote.log.copy.disable", &[], Bool, "false", NO_TIERS).ignored(),

@@ -28,13 +28,13 @@ fn refusal(settings: &str) -> String {
     load_on(&machine(), settings).unwrap_err().to_string()
 }
 
-fn own(settings: &str) -> BTreeMap<String, String> {
+fn own(settings: &str) -> Overrides {
     let pairs = settings.split_terminator(';').map(|pair| pair.split_once('=').unwrap());
     pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
 fn topic(broker: &str, overrides: &str) -> TopicConfig {
-    config(broker).topic_config(&own(overrides)).unwrap()
+    config(broker).settings.topic_config(&own(overrides)).unwrap()
 }
 
 fn shown(all: &[Described], name: &str) -> (Option<String>, Source) {
@@ -82,7 +82,7 @@ fn the_sample_file_gives_the_values_that_its_author_meant() {
     assert_eq!(config.request_max_bytes, 104_857_600);
     assert_eq!(config.retention_check_interval, Duration::from_secs(300));
     assert_eq!(config.groups.initial_rebalance_delay, Duration::ZERO);
-    let topic = config.topic_config(&own("")).unwrap();
+    let topic = config.settings.topic_config(&own("")).unwrap();
     assert_eq!((topic.retention_ms, topic.segment_bytes), (Some(604_800_000), 1 << 30));
     let [Notice::Ignored(names)] = &notices[..] else { panic!("{notices:?}") };
     assert_eq!(names.len(), 8);
@@ -205,7 +205,10 @@ fn secrets_are_never_shown() {
     let (config, notices) = BrokerConfig::load(Some(file.path()), &[]).unwrap();
     let notices: Vec<_> = notices.iter().map(Notice::to_string).collect();
     let error = refusal("ssl.key.password:hunter2");
-    assert!(!format!("{config:?} {:?} {notices:?} {error}", config.describe()).contains("hunter2"));
+    assert!(
+        !format!("{config:?} {:?} {notices:?} {error}", config.settings.describe())
+            .contains("hunter2")
+    );
 }
 
 #[test]
@@ -243,18 +246,22 @@ fn a_topics_bad_setting_is_explained_briefly() {
         ("retention.ms=1#2", "expected a whole number"),
         ("flush.ms=soon", "expected a whole number"),
         ("cleanup.policy=shred", "compact, delete"),
+        ("leader.replication.throttled.replicas=0:1,*", "partition:broker"),
+        (&format!("message.format.version={}", "x".repeat(40_000)), "at most 32767"),
         ("remote.storage.enable=true", "Tiered storage is not supported"),
         ("min.compaction.lag.ms=2;max.compaction.lag.ms=1", "at most max.compaction.lag.ms"),
         (&format!("{}=1", "数".repeat(30_000)), "unknown topic setting"),
     ] {
-        let error = config("").topic_config(&own(overrides)).unwrap_err().to_string();
+        let topic = config("").settings.topic_config(&own(overrides));
+        let error = topic.and_then(|topic| topic.check()).unwrap_err().to_string();
         assert!(error.contains(message) && error.len() < 400, "{error}");
     }
 }
 
 #[test]
 fn a_topic_is_described_with_every_setting_and_its_source() {
-    let all = config("log.retention.minutes=2").describe_topic(&own("segment.bytes= 0100"));
+    let all =
+        config("log.retention.minutes=2").settings.describe_topic(&own("segment.bytes= 0100"));
     assert_eq!(all.len(), 36);
     assert_eq!(shown(&all, "segment.bytes"), (Some("100".into()), Source::Topic));
     assert_eq!(shown(&all, "retention.ms"), (Some("120000".into()), Source::StaticBroker));
@@ -266,12 +273,70 @@ fn a_topic_is_described_with_every_setting_and_its_source() {
 
 #[test]
 fn the_broker_is_described_with_the_values_in_effect() {
-    let all = config("node.id=3;log.retention.hours=1").describe();
+    let all = config("node.id=3;log.retention.hours=1").settings.describe();
     assert_eq!(shown(&all, "broker.id"), (Some("3".into()), Source::StaticBroker));
     assert_eq!(shown(&all, "cpu.set"), (Some("0-1".into()), Source::Default));
     assert_eq!(shown(&all, "log.retention.ms"), (Some("3600000".into()), Source::StaticBroker));
     assert_eq!(shown(&all, "log.retention.minutes"), (None, Source::Default));
     assert_eq!(shown(&all, "log.roll.hours"), (Some("168".into()), Source::Default));
+}
+
+#[test]
+fn what_is_set_at_run_time_beats_the_file_and_loses_to_a_topic() {
+    let started = config("log.retention.minutes=1").settings;
+    let for_all = own("log.retention.ms=2;message.max.bytes= 07");
+    let settings = started.overridden(&for_all, &own("log.retention.ms=3")).unwrap();
+    assert_eq!(settings.topic_config(&own("")).unwrap().retention_ms, Some(3));
+    let config = settings.topic_config(&own("retention.ms=4")).unwrap();
+    assert_eq!((config.retention_ms, config.rules.max_batch_bytes), (Some(4), 7));
+
+    let all = settings.describe_topic(&own("retention.ms=4"));
+    let retention = all.iter().find(|described| described.name == "retention.ms").unwrap();
+    let synonyms =
+        retention.synonyms.iter().map(|it| (it.source.code(), it.value.as_deref().unwrap()));
+    assert!(synonyms.eq([(1, "4"), (2, "3"), (3, "2"), (4, "1"), (5, "168")]));
+    let shared = settings.describe_for_all();
+    assert_eq!(shared.len(), 2);
+    assert_eq!(shown(&shared, "log.retention.ms"), (Some("2".into()), Source::DynamicDefault));
+
+    let undone = settings.overridden(&own(""), &own("")).unwrap();
+    assert_eq!(undone.describe(), started.describe());
+}
+
+#[test]
+fn a_brokers_setting_is_read_only_exactly_if_it_cannot_be_set() {
+    let settings = config("").settings;
+    for Described { name, value, read_only, .. } in settings.describe() {
+        let wish = [(name.to_owned(), value.unwrap_or_default())].into();
+        let refusal = settings.overridden(&wish, &own("")).err().map(|error| error.to_string());
+        assert_eq!(refusal.is_some(), read_only, "{name}: {refusal:?}");
+        assert!(refusal.is_none_or(|it| it.contains("cannot be updated dynamically")));
+    }
+    for wish in ["log.retention.hours=1", "retention.ms=1"] {
+        let error = settings.overridden(&own(""), &own(wish)).unwrap_err().to_string();
+        assert!(error.ends_with("set log.retention.ms instead"), "{error}");
+    }
+}
+
+#[test]
+fn a_list_is_edited_from_the_value_that_it_has_or_inherits() {
+    let started = config("log.cleanup.policy=compact").settings;
+    let settings = started.overridden(&own(""), &own("log.cleanup.policy=delete")).unwrap();
+    let (append, subtract) =
+        (|it: &str| Edit::Append(it.into()), |it: &str| Edit::Subtract(it.into()));
+    for (source, before, edit, after) in [
+        (Source::Topic, "", append("compact, delete"), "delete,compact"),
+        (Source::Topic, "", subtract("delete"), ""),
+        (Source::Topic, "cleanup.policy=Compact, delete", subtract("COMPACT,other"), "delete"),
+        (Source::DynamicDefault, "", append("delete"), "compact,delete"),
+    ] {
+        let name = if source == Source::Topic { "cleanup.policy" } else { "log.cleanup.policy" };
+        let mut overrides = own(before);
+        settings.edit(source, &mut overrides, name.into(), edit).unwrap();
+        assert_eq!(overrides[name], after);
+    }
+    let refused = settings.edit(Source::Topic, &mut own(""), "retention.ms".into(), append("1"));
+    assert!(refused.unwrap_err().to_string().contains("is not a list"));
 }
 
 #[test]

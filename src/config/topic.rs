@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use super::ConfigError;
 use super::format::items;
 use super::report::{nearest, quoted};
 use super::table::{self, SETTINGS};
 use super::values::{Values, check, parse_checked};
+use super::{ConfigError, Overrides};
 use crate::record::{Codec, Rules, TimestampType};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,10 +31,7 @@ pub struct TopicConfig {
 }
 
 impl TopicConfig {
-    pub(super) fn resolve(
-        broker: &Values,
-        overrides: &BTreeMap<String, String>,
-    ) -> Result<Self, ConfigError> {
+    pub(super) fn resolve(broker: &Values, overrides: &Overrides) -> Result<Self, ConfigError> {
         let values = TopicValues::check(broker, overrides)?;
         let policy: String = values.get("cleanup.policy");
         let compact = items(&policy).any(|item| item == "compact");
@@ -53,17 +50,17 @@ impl TopicConfig {
             max_compaction_lag_ms: values.get("max.compaction.lag.ms"),
             min_cleanable_dirty_ratio: values.get("min.cleanable.dirty.ratio"),
         })
-        .and_then(Self::consistent)
     }
 
-    fn consistent(self) -> Result<Self, ConfigError> {
+    /// Refuses settings that conflict with each other.
+    pub fn check(&self) -> Result<(), ConfigError> {
         let (min, max) = (self.min_compaction_lag_ms, self.max_compaction_lag_ms);
         if min > max {
             return Err(ConfigError(format!(
                 "min.compaction.lag.ms is {min}; expected at most max.compaction.lag.ms, {max}"
             )));
         }
-        Ok(self)
+        Ok(())
     }
 }
 
@@ -73,10 +70,7 @@ struct TopicValues<'a> {
 }
 
 impl<'a> TopicValues<'a> {
-    fn check(
-        broker: &'a Values,
-        overrides: &'a BTreeMap<String, String>,
-    ) -> Result<Self, ConfigError> {
+    fn check(broker: &'a Values, overrides: &'a Overrides) -> Result<Self, ConfigError> {
         let checked = overrides.iter().map(|(name, text)| {
             let setting = table::topic_setting(name).ok_or_else(|| {
                 let synonym = table::broker_setting(name).and_then(|setting| setting.topic_name);

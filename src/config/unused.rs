@@ -79,7 +79,7 @@ pub(super) static IGNORED: &[Ignored] = &[
             num.recovery.threads.per.data.dir queued.max.request.bytes log.cleaner.threads \
             log.cleaner.io.* offsets.load.buffer.size max.incremental.fetch.session.cache.slots \
             fetch.purgatory.* producer.purgatory.* delete.records.purgatory.* \
-            max.request.partition.size.limit group.coordinator.*",
+            group.coordinator.*",
     },
     Ignored {
         reason: "The kernel sizes socket buffers, and the broker its backlog",

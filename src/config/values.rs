@@ -7,10 +7,20 @@ use std::time::Duration;
 
 use super::report::{nearest, quoted};
 use super::table::{self, SETTINGS, Setting, Treatment};
-use super::{ConfigError, Notice, properties, unused};
+use super::{ConfigError, Notice, Overrides, Source, properties, unused};
 
 /// Stands for any longer time, so that adding one to a clock cannot overflow.
 pub(super) const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+/// The longest text that every version of the protocol can report back.
+const MAX_VALUE_BYTES: usize = i16::MAX as usize;
+
+/// A value that one source has for one of a setting's names.
+pub(super) struct Stated<'a> {
+    pub source: Source,
+    pub name: &'static str,
+    pub value: &'a str,
+}
 
 #[derive(Clone, Debug)]
 struct Given {
@@ -22,6 +32,8 @@ struct Given {
 /// The broker's settings of the table that were set, checked and in their one spelling.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Values {
+    /// What has been set at run time. It beats what was given at the start.
+    pub dynamic: BTreeMap<Source, Overrides>,
     given: BTreeMap<String, Given>,
     /// Defaults that depend on the machine or on other settings.
     derived: BTreeMap<&'static str, String>,
@@ -76,19 +88,28 @@ impl Values {
         self.derived.insert(name, value);
     }
 
-    /// What was set under exactly this name.
+    /// What was set at the start under exactly this name.
     pub fn given(&self, name: &str) -> Option<&str> {
         self.given.get(name).map(|given| given.value.as_str())
     }
 
-    /// What was set under any of the setting's names, in the setting's own unit.
+    /// All that was set under any of the setting's names, the value in effect first.
+    pub fn stated(&self, setting: &Setting) -> impl Iterator<Item = Stated<'_>> {
+        let name = setting.dynamic_name();
+        let dynamic = self.dynamic.iter().filter_map(move |(&source, overrides)| {
+            Some(Stated { source, name: name?, value: overrides.get(name?)? })
+        });
+        dynamic.chain(setting.broker_names.iter().filter_map(|&name| {
+            Some(Stated { source: Source::StaticBroker, name, value: self.given(name)? })
+        }))
+    }
+
+    /// The value in effect, if one was set, in the setting's own unit.
     pub fn configured(&self, setting: &Setting) -> Option<String> {
-        setting.broker_names.iter().find_map(|name| {
-            let value = self.given(name)?;
-            Some(match (setting.scale(name), value.parse::<i64>()) {
-                (scale @ 2.., Ok(count @ 0..)) => count.saturating_mul(scale).to_string(),
-                _ => value.to_owned(),
-            })
+        let Stated { name, value, .. } = self.stated(setting).next()?;
+        Some(match (setting.scale(name), value.parse::<i64>()) {
+            (scale @ 2.., Ok(count @ 0..)) => count.saturating_mul(scale).to_string(),
+            _ => value.to_owned(),
         })
     }
 
@@ -136,6 +157,9 @@ impl Values {
 
 /// Returns `text` in its one spelling, or what is wrong with it.
 pub(super) fn check(setting: &Setting, name: &str, text: &str) -> Result<String, String> {
+    if text.len() > MAX_VALUE_BYTES {
+        return Err(format!("{name} has {} bytes; expected at most {MAX_VALUE_BYTES}", text.len()));
+    }
     let Some(value) = setting.format.normalize(text) else {
         let expectation = setting.format.expectation();
         return Err(format!("{name} is {}; expected {expectation}", quoted(text)));

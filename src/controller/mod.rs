@@ -1,13 +1,15 @@
 //! The rules by which the metadata changes. Does no I/O: it turns requests into changes, which its
 //! host on the first shard commits and publishes.
 
+mod settings;
 mod topics;
 
 use std::ops::Range;
 
-pub use topics::{NewTopic, Placement, check_topic_name};
+pub use settings::{Alteration, Resource};
+pub use topics::{Growth, NewTopic, Placement, check_topic_name};
 
-use crate::config::{BrokerConfig, ConfigError};
+use crate::config::BrokerConfig;
 use crate::ids::{BrokerId, ProducerId};
 use crate::metadata::{Change, ClusterImage};
 
@@ -34,21 +36,21 @@ impl<'a> Controller<'a> {
     pub fn reserve_producer_ids(&mut self) -> Range<i64> {
         let start = self.image.next_producer_id().0;
         let end = start + PRODUCER_ID_BLOCK;
-        self.decide_surely(Change::ReserveProducerIds(ProducerId(end)));
+        self.decide(Change::ReserveProducerIds(ProducerId(end)));
         start..end
     }
 
     /// A restarted broker leads only in a new epoch, since its log may end before it did in the last.
     pub fn broker_restarted(&mut self, broker: BrokerId) {
         if self.image.partition_count() > 0 {
-            self.decide_surely(Change::RaiseLeaderEpochs(broker));
+            self.decide(Change::RaiseLeaderEpochs(broker));
         }
     }
 
     /// To be called once no data of a deleted topic is left.
     pub fn forget_deleted_topics(&mut self) {
         if self.image.has_deleted_topics() {
-            self.decide_surely(Change::ForgetDeletedTopics);
+            self.decide(Change::ForgetDeletedTopics);
         }
     }
 
@@ -62,13 +64,11 @@ impl<'a> Controller<'a> {
         (!self.changes.is_empty()).then_some((self.changes, self.image))
     }
 
-    fn decide(&mut self, change: Change) -> Result<(), ConfigError> {
-        self.image.apply(&change, self.config)?;
+    fn decide(&mut self, change: Change) {
+        self.image.apply(&change).expect("the change's settings have been checked");
         self.changes.push(change);
-        Ok(())
-    }
-
-    fn decide_surely(&mut self, change: Change) {
-        self.decide(change).expect("only a topic's settings can be invalid");
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,14 +1,14 @@
-//! Creating and deleting topics.
+//! Creating, growing and deleting topics.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError::{
-    InvalidConfig, InvalidPartitions, InvalidReplicaAssignment, InvalidReplicationFactor,
+    InvalidPartitions, InvalidReplicaAssignment, InvalidReplicationFactor, InvalidRequest,
     InvalidTopicException, PolicyViolation, TopicAlreadyExists, TopicDeletionDisabled,
 };
 
 use super::Controller;
+use crate::config::Overrides;
 use crate::ids::{BrokerId, LeaderEpoch, TopicId};
 use crate::metadata::{Change, PartitionState, Topic, TopicDefinition};
 use crate::refusal::Refusal;
@@ -22,7 +22,7 @@ const DEFAULT_REPLICAS: usize = 3;
 pub struct NewTopic {
     pub name: String,
     pub placement: Placement,
-    pub overrides: BTreeMap<String, String>,
+    pub overrides: Overrides,
 }
 
 pub enum Placement {
@@ -32,10 +32,18 @@ pub enum Placement {
     Assigned(Vec<Vec<BrokerId>>),
 }
 
+pub struct Growth {
+    pub topic: String,
+    /// With the partitions that the topic already has.
+    pub count: i32,
+    /// Each new partition's replicas, the preferred leader first.
+    pub assignment: Option<Vec<Vec<BrokerId>>>,
+}
+
 impl NewTopic {
     pub fn with_defaults(name: String) -> Self {
         let placement = Placement::Spread { partitions: None, replication_factor: None };
-        Self { name, placement, overrides: BTreeMap::new() }
+        Self { name, placement, overrides: Overrides::new() }
     }
 }
 
@@ -81,6 +89,7 @@ impl Controller<'_> {
                 replicas.into_iter().map(new_partition).collect()
             }
         };
+        self.check_topic_settings(&overrides)?;
         let id = TopicId::generate(self.random);
         let reuses_name = self.image.name_was_deleted(&name);
         let definition = TopicDefinition {
@@ -91,16 +100,48 @@ impl Controller<'_> {
             reuses_name,
             partitions,
         };
-        self.decide(Change::CreateTopic(Arc::new(definition)))
-            .map_err(|error| Refusal::new(InvalidConfig, error.to_string()))?;
+        self.decide(Change::CreateTopic(Arc::new(definition)));
         Ok(self.image.topic_by_id(id).expect("it has just been created").clone())
+    }
+
+    pub fn grow_topic(&mut self, growth: Growth) -> Result<(), Refusal> {
+        let Growth { topic: name, count, assignment } = growth;
+        let topic = self.image.topic(&name).ok_or_else(Refusal::unknown_topic)?;
+        if topic.is_internal() {
+            let message =
+                format!("{name} cannot grow, since its partition count places the groups.");
+            return Err(Refusal::new(InvalidRequest, message));
+        }
+        let (present, factor) = (topic.partitions.len(), topic.partitions[0].replicas.len());
+        if count <= present as i32 {
+            let message = format!(
+                "Topic already has {present} partition(s); {count} would not be an increase."
+            );
+            return Err(Refusal::new(InvalidPartitions, message));
+        }
+        let added = self.check_count(present, count)? - present;
+        let partitions = match assignment {
+            None => self.spread(topic.first_slot + present as u64, added, factor),
+            Some(replicas) if replicas.len() == added => {
+                self.check_assignment(&replicas, factor)?;
+                replicas.into_iter().map(new_partition).collect()
+            }
+            Some(replicas) => {
+                let assigned = replicas.len();
+                let message =
+                    format!("{added} partition(s) would be added, but {assigned} are assigned.");
+                return Err(Refusal::new(InvalidReplicaAssignment, message));
+            }
+        };
+        self.decide(Change::AddPartitions { topic: topic.id, partitions });
+        Ok(())
     }
 
     pub fn delete_topic(&mut self, id: TopicId) -> Result<(), Refusal> {
         if !self.config.delete_topics {
             return Err(Refusal::new(TopicDeletionDisabled, "delete.topic.enable is false."));
         }
-        self.decide_surely(Change::DeleteTopic(id));
+        self.decide(Change::DeleteTopic(id));
         Ok(())
     }
 

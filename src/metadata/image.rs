@@ -1,20 +1,33 @@
 //! A snapshot of the metadata. Copies share their memory, so taking one is cheap.
 
 use std::collections::BTreeMap;
-use std::ops::Deref;
+use std::ops::{Bound, Deref};
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{BrokerConfig, ConfigError, TopicConfig};
+use crate::config::{ConfigError, Overrides, Settings, TopicConfig};
 use crate::ids::{BrokerId, ClusterId, LeaderEpoch, PartitionId, ProducerId, TopicId};
+
+/// Holds the groups and their commits.
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
 /// The unit in which metadata is stored and passed on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     CreateTopic(Arc<TopicDefinition>),
+    AddPartitions {
+        topic: TopicId,
+        partitions: Vec<PartitionState>,
+    },
+    /// Replaces a topic's overrides.
+    ConfigureTopic {
+        topic: TopicId,
+        overrides: Overrides,
+    },
+    ConfigureBrokers(BrokerOverrides),
     DeleteTopic(TopicId),
     /// No data of the topics deleted so far is left.
     ForgetDeletedTopics,
@@ -24,12 +37,19 @@ pub enum Change {
     ReserveProducerIds(ProducerId),
 }
 
+/// The brokers' settings that were set at run time.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BrokerOverrides {
+    pub for_all: Overrides,
+    pub by_broker: BTreeMap<BrokerId, Overrides>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TopicDefinition {
     pub id: TopicId,
     pub name: Arc<str>,
     /// The settings that were set on the topic itself.
-    pub overrides: BTreeMap<String, String>,
+    pub overrides: Overrides,
     /// Partitions take consecutive slots, and slots are dealt to the shards in turn.
     pub first_slot: u64,
     /// A topic of this name was deleted shortly before, and its producers may still be running.
@@ -61,6 +81,10 @@ impl Deref for Topic {
 }
 
 impl TopicDefinition {
+    pub fn is_internal(&self) -> bool {
+        &*self.name == OFFSETS_TOPIC
+    }
+
     pub fn partition(&self, index: i32) -> Option<&PartitionState> {
         self.partitions.get(usize::try_from(index).ok()?)
     }
@@ -91,6 +115,10 @@ pub struct ClusterImage {
     pub controller: BrokerId,
     /// The live ones.
     pub brokers: Arc<[Broker]>,
+    /// The broker that holds this image, and whose defaults its topics have.
+    holder: BrokerId,
+    settings: Arc<Settings>,
+    broker_overrides: Arc<BrokerOverrides>,
     topics: OrdMap<Arc<str>, Arc<Topic>>,
     topics_by_id: OrdMap<TopicId, Arc<Topic>>,
     /// Each name with its dots as underscores, and as it is.
@@ -104,11 +132,20 @@ pub struct ClusterImage {
 }
 
 impl ClusterImage {
-    pub fn new(cluster_id: ClusterId, controller: BrokerId, brokers: Vec<Broker>) -> Self {
+    /// An empty cluster, which `holder` controls. `settings` are those that it was started with.
+    pub fn new(
+        cluster_id: ClusterId,
+        holder: BrokerId,
+        brokers: Vec<Broker>,
+        settings: Arc<Settings>,
+    ) -> Self {
         Self {
             cluster_id,
-            controller,
+            controller: holder,
             brokers: brokers.into(),
+            holder,
+            settings,
+            broker_overrides: Arc::default(),
             topics: OrdMap::new(),
             topics_by_id: OrdMap::new(),
             flattened_names: OrdMap::new(),
@@ -120,12 +157,23 @@ impl ClusterImage {
         }
     }
 
-    /// Fails, and changes nothing, if a topic's settings are not valid on this broker.
-    pub fn apply(&mut self, change: &Change, broker: &BrokerConfig) -> Result<(), ConfigError> {
+    /// Fails, and changes nothing, if a setting's name or value is not valid.
+    pub fn apply(&mut self, change: &Change) -> Result<(), ConfigError> {
         match change {
-            Change::CreateTopic(definition) => {
-                let config = broker.topic_config(&definition.overrides)?;
-                self.insert(Topic { definition: definition.clone(), config });
+            Change::CreateTopic(definition) => self.define(definition.clone())?,
+            Change::AddPartitions { topic, partitions } => {
+                self.redefine(*topic, |it| it.partitions.extend_from_slice(partitions))?;
+            }
+            Change::ConfigureTopic { topic, overrides } => {
+                self.redefine(*topic, |it| it.overrides = overrides.clone())?;
+            }
+            Change::ConfigureBrokers(overrides) => {
+                let own = overrides.by_broker.get(&self.holder).cloned().unwrap_or_default();
+                self.settings = self.settings.overridden(&overrides.for_all, &own)?.into();
+                self.broker_overrides = overrides.clone().into();
+                for topic in self.topics.clone().values() {
+                    self.define(topic.definition.clone())?;
+                }
             }
             Change::DeleteTopic(id) => {
                 self.deleted_names.extend(self.topics_by_id.get(id).map(|it| it.name.clone()));
@@ -151,6 +199,31 @@ impl ClusterImage {
         Ok(())
     }
 
+    /// Refuses settings that conflict. [`Self::apply`] does not, since a state that is long past
+    /// may conflict with the file that the broker has today.
+    pub fn check_settings(&self) -> Result<(), ConfigError> {
+        self.settings.topic_config(&Overrides::new())?.check()?;
+        self.topics().try_for_each(|it| it.config.check().map_err(|error| error.in_topic(&it.name)))
+    }
+
+    fn define(&mut self, definition: Arc<TopicDefinition>) -> Result<(), ConfigError> {
+        let config = self.settings.topic_config(&definition.overrides);
+        let config = config.map_err(|error| error.in_topic(&definition.name))?;
+        self.insert(Topic { definition, config });
+        Ok(())
+    }
+
+    fn redefine(
+        &mut self,
+        id: TopicId,
+        edit: impl FnOnce(&mut TopicDefinition),
+    ) -> Result<(), ConfigError> {
+        let Some(topic) = self.topic_by_id(id) else { return Ok(()) };
+        let mut definition = TopicDefinition::clone(topic);
+        edit(&mut definition);
+        self.define(definition.into())
+    }
+
     fn insert(&mut self, topic: Topic) {
         self.remove(topic.id);
         self.flattened_names.insert(flatten(&topic.name), topic.name.clone());
@@ -173,12 +246,31 @@ impl ClusterImage {
     pub fn as_changes(&self) -> Vec<Change> {
         let topics = self.topics().map(|topic| Change::CreateTopic(topic.definition.clone()));
         let deleted = self.deleted_topics.iter().copied().map(Change::DeleteTopic);
-        topics.chain(deleted).chain([Change::ReserveProducerIds(self.next_producer_id)]).collect()
+        let start = [
+            Change::ConfigureBrokers(self.broker_overrides().clone()),
+            Change::ReserveProducerIds(self.next_producer_id),
+        ];
+        start.into_iter().chain(topics).chain(deleted).collect()
+    }
+
+    /// Those in effect on this broker.
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.settings
+    }
+
+    pub fn broker_overrides(&self) -> &BrokerOverrides {
+        &self.broker_overrides
     }
 
     /// In the order of their names.
     pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
         self.topics.values()
+    }
+
+    /// In the order of their names, from `first` on.
+    pub fn topics_from(&self, first: &str) -> impl Iterator<Item = &Arc<Topic>> {
+        let names = (Bound::Included(first), Bound::Unbounded);
+        self.topics.range::<_, str>(names).map(|(_, topic)| topic)
     }
 
     pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {

@@ -8,7 +8,10 @@ use std::io;
 
 use futures_util::future::LocalBoxFuture;
 
-pub use image::{Broker, Change, ClusterImage, Endpoint, PartitionState, Topic, TopicDefinition};
+pub use image::{
+    Broker, BrokerOverrides, Change, ClusterImage, Endpoint, OFFSETS_TOPIC, PartitionState, Topic,
+    TopicDefinition,
+};
 pub use local::LocalStore;
 
 pub trait MetadataStore {

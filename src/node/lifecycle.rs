@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::ids::{BrokerId, ClusterId, TopicId};
-use crate::metadata::{Broker, Change, ClusterImage, Endpoint, LocalStore};
+use crate::metadata::{Broker, ClusterImage, Endpoint, LocalStore};
 use crate::runtime::Runtime;
 use crate::shard::Shard;
 use crate::storage::directory::{Catalog, DataDirectory};
@@ -76,13 +76,11 @@ async fn load_metadata<R: Runtime>(
 
     let id = config.broker_id.or(known.map(|known| known.broker)).unwrap_or(DEFAULT_BROKER_ID);
     let broker = Broker { id, rack: config.rack.clone(), endpoints };
-    let mut image = ClusterImage::new(cluster_id, id, vec![broker]);
-    for change in &changes {
-        image.apply(change, config).map_err(|error| {
-            let topic = if let Change::CreateTopic(topic) = change { &*topic.name } else { "" };
-            io::Error::other(format!("topic {topic} conflicts with this configuration: {error}"))
-        })?;
-    }
+    let mut image = ClusterImage::new(cluster_id, id, vec![broker], config.settings.clone());
+    let replayed = changes.iter().try_for_each(|change| image.apply(change));
+    replayed.and_then(|()| image.check_settings()).map_err(|error| {
+        io::Error::other(format!("a stored setting conflicts with this configuration: {error}"))
+    })?;
     // The metadata comes first, since a directory with only an identity would seem to have lost it.
     first.host_controller(Box::new(LocalStore::create(runtime.clone(), home, &image).await?));
     identity::claim(runtime, &config.log_dirs, identities, cluster_id, id).await?;

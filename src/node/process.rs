@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, ToSocketAddrs};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -53,6 +53,7 @@ pub fn run(config: BrokerConfig, on_ready: impl Fn(&str)) -> anyhow::Result<()> 
     let locks = config.log_dirs.iter().map(|root| take_directory(root));
     // Held until the process ends, since its shards do not end before that.
     std::mem::forget(locks.collect::<anyhow::Result<Vec<_>>>()?);
+    check_apart(&config.log_dirs)?;
     let listeners = config.listeners.iter().map(bind).collect::<anyhow::Result<Vec<_>>>()?;
 
     let config = Arc::new(config);
@@ -136,6 +137,20 @@ async fn accept_forever(first: &Rc<Shard<Linux>>, acceptor: Acceptor, listener: 
         }
         first.runtime.yield_if_due().await;
     }
+}
+
+/// A lock does not keep out its own process. Two stores in one directory would overwrite each
+/// other's journals, and one directory inside another could be taken for a partition.
+fn check_apart(roots: &[PathBuf]) -> anyhow::Result<()> {
+    let real = roots.iter().map(|root| Ok((fs::canonicalize(root)?, root.display())));
+    let mut real = real.collect::<io::Result<Vec<_>>>()?;
+    real.sort_by(|a, b| a.0.cmp(&b.0));
+    if let Some([(_, outer), (_, inner)]) =
+        real.array_windows().find(|[a, b]| b.0.starts_with(&a.0))
+    {
+        bail!("{inner} is the same as {outer}, or lies in it; give log.dirs separate directories");
+    }
+    Ok(())
 }
 
 fn take_directory(root: &Path) -> anyhow::Result<File> {

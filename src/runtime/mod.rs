@@ -80,6 +80,14 @@ pub struct DirectoryEntry {
     pub size: u64,
 }
 
+/// The size of a file system.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub total_bytes: u64,
+    /// What a process without privileges can still write.
+    pub usable_bytes: u64,
+}
+
 /// Files and directories. A new, renamed or removed name survives a power cut only once its
 /// directory has been flushed. Errors name their path.
 pub trait FileSystem {
@@ -119,6 +127,9 @@ pub trait FileSystem {
     fn list_directory(&self, path: &Path) -> impl Future<Output = io::Result<Vec<DirectoryEntry>>>;
 
     fn flush_directory(&self, path: &Path) -> impl Future<Output = io::Result<()>>;
+
+    /// Measures the file system that holds `path`.
+    fn space(&self, path: &Path) -> impl Future<Output = io::Result<Space>>;
 
     /// Durably replaces a file. A crash leaves either the old contents or the new.
     fn replace_file(&self, path: &Path, contents: Vec<u8>) -> impl Future<Output = io::Result<()>> {

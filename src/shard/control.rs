@@ -88,8 +88,8 @@ impl<R: Runtime> Shard<R> {
     /// No client hears of a partition before its owner has it, so a first produce never fails while
     /// the second succeeds.
     async fn publish(self: &Rc<Self>, changes: Arc<[Change]>, image: ClusterImage) {
-        let next = image.clone();
-        self.call_all(async move |shard| shard.apply(&changes, &next).await).await;
+        let (next, failed) = (image.clone(), self.failed_directories().await);
+        self.call_all(async move |shard| shard.apply(&changes, &next, &failed).await).await;
         self.call_all(async move |shard| *shard.image.borrow_mut() = Rc::new(image)).await;
     }
 }

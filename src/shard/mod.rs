@@ -9,6 +9,7 @@ mod limits;
 mod offsets;
 mod partition;
 mod topics;
+mod usage;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
@@ -23,6 +24,7 @@ pub use append::{Append, Stored};
 pub use fetch::{Bell, FetchLimits, FetchTarget, Fetched};
 pub use limits::Limits;
 pub use offsets::OffsetQuery;
+pub use usage::DirectoryUsage;
 
 use crate::config::BrokerConfig;
 use crate::ids::{BrokerId, ClusterId, PartitionId, ShardId};
@@ -79,7 +81,8 @@ impl<R: Runtime> Seat<R> {
     /// Makes an empty shard on the calling core, which from now on runs its messages.
     pub fn occupy(self, runtime: R) -> Rc<Shard<R>> {
         let nobody = BrokerId(-1);
-        let no_image = ClusterImage::new(ClusterId(uuid::Uuid::nil()), nobody, Vec::new());
+        let (no_cluster, settings) = (ClusterId(uuid::Uuid::nil()), self.config.settings.clone());
+        let no_image = ClusterImage::new(no_cluster, nobody, Vec::new(), settings);
         let shard = Rc::new(Shard {
             runtime,
             id: self.id,

@@ -37,18 +37,20 @@ impl<R: Runtime> Shard<R> {
             let (store, unknown) = recovered?;
             for log in store.logs() {
                 let topic = image.topic_by_id(log.id().topic).expect("it has been claimed");
-                if self.partitions.borrow().contains_key(&log.id()) {
+                if let Some(first) = self.partitions.borrow().get(&log.id()) {
                     let name = layout::partition_directory(&topic.name, log.id().index);
-                    let problem =
-                        format!("partition {name} is in two of log.dirs; move one copy away");
-                    return Err(io::Error::other(problem));
+                    let (first, second) = (first.store.root().display(), store.root().display());
+                    return Err(io::Error::other(format!(
+                        "both {first} and {second} have a record of partition {name}; if its \
+                         directory was moved or copied from one to the other, undo that"
+                    )));
                 }
                 self.adopt(topic, &store, log);
             }
             self.stores.borrow_mut().push(store);
             found_unknown.push(unknown);
         }
-        image.topics().for_each(|topic| self.create_partitions(topic));
+        image.topics().for_each(|topic| self.create_partitions(topic, &[]));
         self.image.replace(Rc::new(image));
         Ok(found_unknown)
     }
@@ -65,14 +67,25 @@ impl<R: Runtime> Shard<R> {
         join_all(stores.iter().map(|store| store.close())).await.into_iter().collect()
     }
 
-    /// Acts on `changes`, which lead from this shard's image to `next`.
-    pub(super) async fn apply(&self, changes: &[Change], next: &ClusterImage) {
+    /// Acts on `changes`, which lead from this shard's image to `next`. New partitions avoid the
+    /// `failed` directories.
+    pub(super) async fn apply(&self, changes: &[Change], next: &ClusterImage, failed: &[usize]) {
         let previous = self.image();
         let mut deleted = Vec::new();
         for change in changes {
             match change {
                 Change::CreateTopic(topic) => {
-                    next.topic_by_id(topic.id).inspect(|topic| self.create_partitions(topic));
+                    next.topic_by_id(topic.id)
+                        .inspect(|topic| self.create_partitions(topic, failed));
+                }
+                Change::AddPartitions { topic, .. } => {
+                    next.topic_by_id(*topic).inspect(|topic| self.create_partitions(topic, failed));
+                }
+                Change::ConfigureTopic { topic, .. } => {
+                    next.topic_by_id(*topic).inspect(|topic| self.configure_logs(topic));
+                }
+                Change::ConfigureBrokers(_) => {
+                    next.topics().for_each(|topic| self.configure_logs(topic));
                 }
                 Change::DeleteTopic(id) => {
                     let ids =
@@ -104,16 +117,24 @@ impl<R: Runtime> Shard<R> {
     }
 
     /// Gives an empty log to each of this shard's partitions that has none.
-    fn create_partitions(&self, topic: &Topic) {
+    fn create_partitions(&self, topic: &Topic, failed: &[usize]) {
         let stores = self.stores.borrow();
         for id in topic.partition_ids().filter(|&id| self.owns(topic, id)) {
             if !self.partitions.borrow().contains_key(&id) {
                 // Shards begin at different directories, so that few partitions still spread out.
-                let turns = stores.iter().cycle().skip(self.id.0).take(stores.len());
-                let store = turns.min_by_key(|store| (store.has_failed(), store.log_count()));
-                let store = store.expect("there is a data directory");
+                let turns = stores.iter().enumerate().cycle().skip(self.id.0).take(stores.len());
+                let (_, store) = turns
+                    .min_by_key(|(index, store)| (failed.contains(index), store.log_count()))
+                    .expect("there is a data directory");
                 self.adopt(topic, store, store.create_log(log_spec(topic, id)));
             }
+        }
+    }
+
+    fn configure_logs(&self, topic: &Topic) {
+        let partitions = self.partitions.borrow();
+        for partition in topic.partition_ids().filter_map(|id| partitions.get(&id)) {
+            partition.log.configure(log_spec(topic, partition.log.id()).config);
         }
     }
 

@@ -257,6 +257,15 @@ impl Log {
         (offset < summary.end).then_some(summary.epochs[begun.checked_sub(1)?].0)
     }
 
+    /// The bytes of all its batches.
+    pub fn size_bytes(&self) -> u64 {
+        self.state.borrow().summary.segments.iter().map(|it| u64::from(it.size.0)).sum()
+    }
+
+    pub fn configure(&self, config: LogConfig) {
+        self.state.borrow_mut().config = config;
+    }
+
     pub fn is_writable(&self) -> bool {
         self.status() == Status::Online
     }

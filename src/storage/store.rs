@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -100,6 +100,10 @@ impl<R: Runtime> Store<R> {
         self.runtime.spawn(self.clone().commit_forever());
         self.runtime.spawn(self.clone().checkpoint_forever());
         self.runtime.spawn(self.clone().age_cache_forever());
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
     }
 
     pub fn logs(&self) -> Vec<Rc<Log>> {

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use glommio::io::{DmaBuffer, DmaFile, OpenOptions};
 
 use super::{Linux, loans};
-use crate::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush, Runtime};
+use crate::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush, Runtime, Space};
 
 const DESCRIPTOR_RETRY: Duration = Duration::from_millis(10);
 const DESCRIPTOR_PATIENCE: Duration = Duration::from_secs(60);
@@ -157,6 +157,12 @@ impl FileSystem for Linux {
 
     async fn flush_directory(&self, path: &Path) -> io::Result<()> {
         self.blocking("flush", path, |path| fs::File::open(path)?.sync_all()).await
+    }
+
+    async fn space(&self, path: &Path) -> io::Result<Space> {
+        let found = self.blocking("measure", path, |path| Ok(rustix::fs::statvfs(path)?)).await?;
+        let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize);
+        Ok(Space { total_bytes: bytes(found.f_blocks), usable_bytes: bytes(found.f_bavail) })
     }
 }
 

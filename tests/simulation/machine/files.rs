@@ -8,12 +8,14 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use corelog::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush, Sleep};
+use corelog::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush, Sleep, Space};
 
 use super::Machine;
 use super::contents::Contents;
 use super::disk::{File, Step};
 
+/// The size that each data directory reports. No write is refused for exceeding it.
+const CAPACITY_BYTES: u64 = 1 << 40;
 const USUAL_LATENCY: Duration = Duration::from_millis(2);
 /// Now and then an operation is overtaken by very many others.
 const STALL: Duration = Duration::from_millis(200);
@@ -21,6 +23,14 @@ const STALL: Duration = Duration::from_millis(200);
 impl Machine {
     pub(super) fn latency(&self) -> Sleep {
         self.world.pause(if self.world.one_in(30) { STALL } else { USUAL_LATENCY })
+    }
+
+    fn used_bytes(&self, directory: &Path) -> io::Result<u64> {
+        let sizes = self.disk.list(directory)?.into_iter().map(|entry| match entry.is_directory {
+            true => self.used_bytes(&directory.join(entry.name)),
+            false => Ok(entry.size),
+        });
+        sizes.sum()
     }
 
     async fn look<T>(&self, step: impl FnOnce() -> T) -> T {
@@ -113,6 +123,11 @@ impl FileSystem for Machine {
 
     async fn flush_directory(&self, path: &Path) -> io::Result<()> {
         self.change(Step::Flush, path, || self.disk.flush_directory(path)).await
+    }
+
+    async fn space(&self, path: &Path) -> io::Result<Space> {
+        let used_bytes = self.look(|| self.used_bytes(path)).await?;
+        Ok(Space { total_bytes: CAPACITY_BYTES, usable_bytes: CAPACITY_BYTES - used_bytes })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The tests. [`random`] looks for faults; the others each bring about one situation.
 
+mod admin;
 mod crashes;
 mod damage;
 mod directories;

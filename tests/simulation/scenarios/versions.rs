@@ -15,6 +15,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::{Decodable, Encodable};
 use uuid::Uuid;
 
+use super::admin;
 use super::fixture::{FIRST_TIMESTAMP, Fixture, TOPIC, with_broker};
 use crate::broker::{HOST, PORT};
 use crate::client::{
@@ -50,6 +51,13 @@ fn every_advertised_version_of_every_api_is_answered() {
                     ApiKey::DeleteTopics => delete_topics(client, version).await,
                     ApiKey::InitProducerId => init_producer_id(client, version).await,
                     ApiKey::DescribeConfigs => describe_configs(client, version).await,
+                    ApiKey::AlterConfigs => admin::alter_configs(client, version).await,
+                    ApiKey::IncrementalAlterConfigs => admin::edit_configs(client, version).await,
+                    ApiKey::CreatePartitions => admin::create_partitions(client, version).await,
+                    ApiKey::DescribeLogDirs => admin::describe_log_dirs(it, client, version).await,
+                    ApiKey::DescribeTopicPartitions => {
+                        admin::describe_partitions(it, client, version).await
+                    }
                     ApiKey::DescribeCluster => describe_cluster(client, version).await,
                     _ => panic!("{key:?} is advertised, so it needs a check here"),
                 }

@@ -1,0 +1,77 @@
+//! Changing the settings of topics and brokers.
+
+use kafka_protocol::ResponseError::{InvalidConfig, InvalidRequest};
+
+use super::{Controller, check_topic_name};
+use crate::config::{ConfigError, Edit, Overrides, Source};
+use crate::ids::BrokerId;
+use crate::metadata::Change;
+use crate::refusal::Refusal;
+
+/// What has settings.
+pub enum Resource {
+    Topic(String),
+    Broker(BrokerId),
+    AllBrokers,
+}
+
+/// Takes effect as a whole, or not at all.
+pub struct Alteration {
+    pub resource: Resource,
+    /// Whether the overrides that `edits` does not name are deleted.
+    pub replaces_all: bool,
+    pub edits: Vec<(String, Edit)>,
+}
+
+impl Controller<'_> {
+    pub fn alter_settings(&mut self, alteration: Alteration) -> Result<(), Refusal> {
+        let Alteration { resource, replaces_all, edits } = alteration;
+        let settings = self.image.settings().clone();
+        let edit = |source, overrides: &mut Overrides| {
+            if replaces_all {
+                overrides.clear();
+            }
+            let mut edits = edits.into_iter();
+            edits
+                .try_for_each(|(name, edit)| settings.edit(source, overrides, name, edit))
+                .map_err(invalid_config)
+        };
+        let mut brokers = self.image.broker_overrides().clone();
+        match resource {
+            Resource::Topic(name) => {
+                check_topic_name(&name)?;
+                let topic = self.image.topic(&name).ok_or_else(Refusal::unknown_topic)?.clone();
+                let mut overrides = topic.overrides.clone();
+                edit(Source::Topic, &mut overrides)?;
+                self.check_topic_settings(&overrides)?;
+                if overrides != topic.overrides {
+                    self.decide(Change::ConfigureTopic { topic: topic.id, overrides });
+                }
+                return Ok(());
+            }
+            Resource::Broker(id) => {
+                edit(Source::DynamicBroker, brokers.by_broker.entry(id).or_default())?;
+                brokers.by_broker.retain(|_, overrides| !overrides.is_empty());
+            }
+            Resource::AllBrokers => edit(Source::DynamicDefault, &mut brokers.for_all)?,
+        }
+        if brokers != *self.image.broker_overrides() {
+            let (change, mut image) = (Change::ConfigureBrokers(brokers), self.image.clone());
+            // Kafka has this error for a broker's bad value, and the other for a topic's.
+            (image.apply(&change).and_then(|()| image.check_settings()))
+                .map_err(|error| Refusal::new(InvalidRequest, error.to_string()))?;
+            self.image = image;
+            self.changes.push(change);
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_topic_settings(&self, overrides: &Overrides) -> Result<(), Refusal> {
+        let config = self.image.settings().topic_config(overrides);
+        config.and_then(|config| config.check()).map_err(invalid_config)
+    }
+}
+
+fn invalid_config(error: ConfigError) -> Refusal {
+    Refusal::new(InvalidConfig, error.to_string())
+}
