@@ -1,9 +1,5 @@
 //! ListOffsets.
 
-use std::rc::Rc;
-
-use futures_util::future::join_all;
-use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
@@ -15,7 +11,7 @@ use super::call::{Call, Hangup, Reply};
 use super::topic_ref::{known_epoch, route};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
-use crate::shard::{ByShard, OffsetQuery, Shard};
+use crate::shard::{ByShard, OffsetQuery};
 
 const CONCURRENT_LOOKUPS: usize = 16;
 const FIRST_VERSION_WITH_EPOCHS: i16 = 4;
@@ -64,15 +60,11 @@ async fn respond<R: Runtime>(call: &Call<R>, request: ListOffsetsRequest) -> Lis
         topics.push(response.with_partitions(entries));
     }
 
-    let calls = lookups.into_groups().map(|(owner, lookups)| {
-        shard.call(owner, async move |shard: Rc<Shard<R>>| {
-            let finds = stream::iter(lookups).map(async |(place, id, epoch, query)| {
-                (place, shard.find_offset(id, epoch, query).await)
-            });
-            finds.buffer_unordered(CONCURRENT_LOOKUPS).collect::<Vec<_>>().await
-        })
+    let outcomes = shard.call_each(lookups, CONCURRENT_LOOKUPS, async |shard, lookup| {
+        let (place, id, epoch, query) = lookup;
+        (place, shard.find_offset(id, epoch, query).await)
     });
-    for ((topic, partition), outcome) in join_all(calls).await.into_iter().flatten() {
+    for ((topic, partition), outcome) in outcomes.await {
         let entry = &mut topics[topic].partitions[partition];
         match outcome {
             Ok(Some(found)) => {

@@ -13,6 +13,7 @@ mod create_partitions;
 mod create_topics;
 mod decisions;
 mod decode;
+mod delete_records;
 mod delete_topics;
 mod describe_cluster;
 mod describe_configs;
@@ -70,6 +71,7 @@ apis! {
     ApiVersions 0..=4, api_versions, 100;
     CreateTopics 2..=7, create_topics, 200_000;
     DeleteTopics 1..=6, delete_topics, 200_000;
+    DeleteRecords 0..=2, delete_records, 500_000;
     InitProducerId 0..=5, init_producer_id, 100;
     DescribeConfigs 1..=4, describe_configs, 50_000;
     AlterConfigs 0..=2, alter_configs, 200_000;

@@ -246,6 +246,16 @@ impl BatchHeader {
         self.max_timestamp.set(timestamp);
     }
 
+    /// The records' timestamps then count from the horizon.
+    pub(super) fn set_delete_horizon(&mut self, horizon_ms: i64) {
+        self.attributes.set(self.attributes.get() | DELETE_HORIZON);
+        self.base_timestamp.set(horizon_ms);
+    }
+
+    pub(super) fn set_record_count(&mut self, count: i32) {
+        self.record_count.set(count);
+    }
+
     /// Counts one more record, at the next offset.
     pub(super) fn add_record(&mut self, timestamp: i64) {
         if self.record_count() == 0 {

@@ -7,6 +7,7 @@ mod batch;
 mod builder;
 mod codec;
 mod decompress;
+mod filter;
 mod header;
 mod records;
 mod validation;

@@ -1,6 +1,7 @@
 //! How a shard's share of `memory.limit.bytes` and of the open files is divided.
 
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use crate::config::BrokerConfig;
 use crate::storage::StoreLimits;
@@ -12,6 +13,7 @@ const MAX_JOURNAL_BYTES: usize = 512 << 20;
 const MAX_OPEN_SEGMENTS: usize = 8192;
 /// Covers a store's journal files, the files that it opens for a moment, and its executor's own.
 const OTHER_DESCRIPTORS_A_STORE: usize = 80;
+const LEAST_COMPACTION_INTERVAL: Duration = Duration::from_millis(10);
 const LEAST_CONNECTIONS: usize = 16;
 
 /// Each use has a part of its own, so that none can starve the work that would free its memory.
@@ -38,13 +40,17 @@ impl Limits {
             connections: descriptors.saturating_sub(for_files).max(LEAST_CONNECTIONS),
             request_bytes: eighth / 2,
             reply_bytes: eighth,
-            // The last eighth is slack: for buffers on their way to disk, and partly filled ones.
+            // The last eighth is slack: for compaction's keys, and for buffers on their way to disk.
             store: StoreLimits {
                 unwritten_bytes,
                 cache_bytes: 5 * eighth / directories - unwritten_bytes,
                 bypass_bytes: BYPASS_BYTES,
                 journal_bytes: (2 * unwritten_bytes).max(8 * BYPASS_BYTES),
                 open_files: NonZeroUsize::new(open_files).unwrap_or(NonZeroUsize::MIN),
+                compaction_bytes: (config.cleaner_buffer_bytes / shards).min(eighth / 2)
+                    / directories,
+                retention_interval: config.retention_check_interval,
+                compaction_interval: config.cleaner_backoff.max(LEAST_COMPACTION_INTERVAL),
                 producer_expiration: config.producer_id_expiration,
             },
         }

@@ -16,6 +16,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
@@ -152,6 +153,22 @@ impl<R: Runtime> Shard<R> {
         task: impl AsyncFnOnce(Rc<Self>) -> T + Clone + Send + 'static,
     ) -> Vec<T> {
         join_all((0..self.shard_count()).map(|to| self.call(ShardId(to), task.clone()))).await
+    }
+
+    /// Runs `task` for each item on its shard, `concurrency` at a time. The results are in no order.
+    pub async fn call_each<T: Send + 'static, U: Send + 'static>(
+        self: &Rc<Self>,
+        work: ByShard<T>,
+        concurrency: usize,
+        task: impl AsyncFn(&Self, T) -> U + Copy + Send + 'static,
+    ) -> impl Iterator<Item = U> {
+        let calls = work.into_groups().map(|(to, items)| {
+            self.call(to, async move |shard| {
+                let tasks = stream::iter(items).map(|item| task(&shard, item));
+                tasks.buffer_unordered(concurrency).collect::<Vec<_>>().await
+            })
+        });
+        join_all(calls).await.into_iter().flatten()
     }
 
     fn partition(&self, id: PartitionId) -> Result<Rc<Partition<R>>, ResponseError> {

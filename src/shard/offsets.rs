@@ -1,10 +1,10 @@
-//! Answers which offset a partition has at its ends, or at a time.
+//! Answers which offset a partition has at its ends, or at a time, and moves its start.
 
 use kafka_protocol::ResponseError;
 
 use super::Shard;
 use super::partition::read_error;
-use crate::ids::{LeaderEpoch, PartitionId};
+use crate::ids::{LeaderEpoch, Offset, PartitionId};
 use crate::runtime::Runtime;
 use crate::storage::Found;
 
@@ -37,5 +37,22 @@ impl<R: Runtime> Shard<R> {
             OffsetQuery::FirstAtOrAfter(timestamp) => store.find_time(log, timestamp, until).await,
         };
         found.map_err(read_error)
+    }
+
+    /// Deletes the records below `start`, or all that are committed. Returns the log's start.
+    pub async fn delete_records(
+        &self,
+        id: PartitionId,
+        start: Option<Offset>,
+    ) -> Result<Offset, ResponseError> {
+        let partition = self.partition(id)?;
+        let start = start.unwrap_or(partition.high_watermark());
+        if !(Offset(0)..=partition.high_watermark()).contains(&start) {
+            return Err(ResponseError::OffsetOutOfRange);
+        }
+        match partition.store.delete_records(&partition.log, start).await {
+            Ok(()) => Ok(partition.log.start_offset()),
+            Err(_) => self.partition(id).and(Err(ResponseError::KafkaStorageError)),
+        }
     }
 }

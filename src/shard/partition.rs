@@ -88,6 +88,10 @@ impl<R: Runtime> Partition<R> {
 }
 
 impl<R: Runtime> LogObserver for Partition<R> {
+    fn high_watermark(&self) -> Offset {
+        self.high_watermark()
+    }
+
     fn log_changed(&self) {
         let watermark = self.high_watermark();
         let next = || self.commits.borrow_mut().pop_front_if(|waiter| waiter.end <= watermark);
@@ -107,6 +111,7 @@ impl<R: Runtime> LogObserver for Partition<R> {
 pub fn read_error(error: ReadError) -> ResponseError {
     match error {
         ReadError::Deleted => ResponseError::UnknownTopicOrPartition,
+        ReadError::BelowStart => ResponseError::OffsetOutOfRange,
         ReadError::Corrupt => ResponseError::CorruptMessage,
         ReadError::Storage => ResponseError::KafkaStorageError,
     }

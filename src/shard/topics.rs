@@ -146,10 +146,6 @@ impl<R: Runtime> Shard<R> {
 }
 
 fn log_spec(topic: &Topic, id: PartitionId) -> LogSpec {
-    let config = LogConfig {
-        segment_bytes: topic.config.segment_bytes,
-        segment_ms: topic.config.segment_ms,
-        index_interval_bytes: topic.config.index_interval_bytes,
-    };
+    let config = LogConfig::from(&topic.config);
     LogSpec { id, directory_name: layout::partition_directory(&topic.name, id.index), config }
 }

@@ -1,6 +1,7 @@
 //! Chunks and indexes that are also on disk, kept in memory for readers.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use lru::LruCache;
@@ -145,10 +146,11 @@ impl Cache {
         while self.indexes.evict(0).is_some() {}
     }
 
-    /// Drops a log's chunks. Its indexes are recognised by their checksums, and age out.
-    pub fn forget(&mut self, log: PartitionId) {
-        let all = (log, Offset(i64::MIN))..=(log, Offset(i64::MAX));
-        for (key, (_, class)) in self.chunks.extract_if(all, |_, _| true) {
+    /// Drops a log's chunks in a range of whole segments. Indexes are recognised by their
+    /// checksums, and age out.
+    pub fn forget(&mut self, log: PartitionId, offsets: Range<Offset>) {
+        let ends = (log, offsets.start + 1)..=(log, offsets.end);
+        for (key, (_, class)) in self.chunks.extract_if(ends, |_, _| true) {
             self.classes[class as usize].remove(&key);
         }
     }

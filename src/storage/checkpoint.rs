@@ -13,8 +13,10 @@ use futures_lite::FutureExt;
 
 use super::concurrent::{CONCURRENT_LOGS, CONCURRENT_LOGS_UNATTENDED, for_each};
 use super::layout::invalid;
-use super::log::{Log, Summary};
+use super::log::Log;
 use super::store::Store;
+use super::summary::Summary;
+use super::tidy::Shape;
 use crate::ids::Offset;
 use crate::runtime::Runtime;
 
@@ -79,28 +81,58 @@ impl<R: Runtime> Store<R> {
         }
     }
 
+    /// Returns once a checkpoint that began after the call is durable. Callers share one if they can.
     pub(super) async fn checkpoint(&self, concurrency: usize) -> io::Result<()> {
+        let begun_before = self.checkpoints_begun.get();
         let _alone = self.checkpointing.lock().await;
+        if self.checkpoints_begun.get() > begun_before {
+            return self.unless_failed();
+        }
+        self.checkpoints_begun.set(begun_before + 1);
         self.changed_since_checkpoint.set(false);
         // Earlier frames hold only what is in the tails now, or has left them for the segments.
         let replay_from = self.journal.next_sequence();
         let contents = RefCell::new([&[0; 4][..], &replay_from.to_le_bytes()].concat());
+        let reshaped = RefCell::new(Vec::new());
         for_each(self.logs(), concurrency, async |log| {
             self.runtime.yield_if_due().await;
+            if !log.state.borrow().is_tidy() {
+                let shape = Shape::of(&log.state.borrow().summary);
+                reshaped.borrow_mut().push((log.clone(), log.shape(), shape));
+            }
             let end = self.summarise(&log, &mut contents.borrow_mut());
             self.write_tail(&log, end).await?;
+            if self.may_reshape(&log) {
+                self.drop_segments_below_start(&log);
+            }
             self.save_indexes(&log, false).await
         })
         .await?;
-        if self.failed.get() {
-            return Err(io::Error::other("an earlier write has failed"));
-        }
+        self.unless_failed()?;
         let mut contents = contents.into_inner();
         let (checksum, body) = contents.split_at_mut(4);
         checksum.copy_from_slice(&crc32fast::hash(body).to_le_bytes());
         self.runtime.replace_file(&self.checkpoint_path, contents).await?;
         self.journal.release_before(replay_from);
-        Ok(())
+
+        for_each(reshaped.into_inner(), concurrency, async |(log, count, shape)| {
+            let _files = log.files.lock().await;
+            if log.is_writable() {
+                let listing = self.runtime.list_directory(&log.directory).await?;
+                self.tidy(&log, &listing, &shape, true).await?;
+                log.state.borrow_mut().shape_on_disk = count;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    fn unless_failed(&self) -> io::Result<()> {
+        if self.failed.get() {
+            Err(io::Error::other("an earlier write has failed"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Adds the log as it is now to `contents`, and returns the end that its files must reach.
@@ -124,9 +156,11 @@ impl<R: Runtime> Store<R> {
 
     /// Leaves every segment whole, unpadded and indexed, and no journal. No append may follow.
     pub async fn close(&self) -> io::Result<()> {
+        self.closing.set(true);
         for_each(self.logs(), CONCURRENT_LOGS_UNATTENDED, async |log| {
             self.write_tail(&log, log.end_offset()).await?;
             if log.is_writable() {
+                self.drop_segments_below_start(&log);
                 self.trim(&log, &mut *log.files.lock().await).await?;
             }
             self.save_indexes(&log, true).await

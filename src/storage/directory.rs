@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
 use super::layout::{self, DELETED_SUFFIX, PARTITION_METADATA};
-use crate::ids::{Offset, PartitionId, ShardId, TopicId};
-use crate::runtime::Runtime;
+use crate::ids::{PartitionId, ShardId, TopicId};
+use crate::runtime::{DirectoryEntry, Runtime};
 
 const JOURNAL: &str = "journal";
 const SET_ASIDE: &str = "set-aside";
@@ -39,9 +39,6 @@ impl Run {
     }
 }
 
-/// A partition's segment files, by base offset and size, in order.
-pub type SegmentFiles = Vec<(Offset, u64)>;
-
 /// What the metadata says about the data in a directory.
 pub trait Catalog {
     /// The id of the topic that has this partition now.
@@ -53,7 +50,7 @@ pub struct DataDirectory {
     pub root: PathBuf,
     pub(super) previous_run: Option<Run>,
     pub(super) run: Run,
-    pub(super) partitions: Vec<(PartitionId, SegmentFiles)>,
+    pub(super) partitions: Vec<(PartitionId, Vec<DirectoryEntry>)>,
 }
 
 impl DataDirectory {
@@ -82,6 +79,10 @@ impl DataDirectory {
         let previous_run = runs.min_by_key(|run| run.number);
         // A killed start may have dropped the run before that one without flushing.
         runtime.flush_directory(&journal).await?;
+        if let Some(run) = &previous_run {
+            // Files are removed on a checkpoint's word, so a killed broker's last must not go back.
+            runtime.flush_directory(&run.path).await?;
+        }
         for entry in &entries {
             let path = journal.join(&entry.name);
             let ours =
@@ -118,7 +119,7 @@ async fn survey(
     root: &Path,
     name: &str,
     catalog: &impl Catalog,
-) -> io::Result<Option<(PartitionId, SegmentFiles)>> {
+) -> io::Result<Option<(PartitionId, Vec<DirectoryEntry>)>> {
     let path = root.join(name);
     if name.ends_with(DELETED_SUFFIX) {
         return runtime.remove(&path).await.map(|()| None);
@@ -135,12 +136,7 @@ async fn survey(
     let stored = metadata.and_then(|contents| layout::parse_partition_metadata(&contents));
     match (stored, catalog.topic_id(topic_name, index)) {
         (Some(topic), expected) if expected == Some(topic) => {
-            let segments = entries.iter().filter_map(|entry| {
-                layout::parse_segment_file(&entry.name).map(|base| (base, entry.size))
-            });
-            let mut segments: SegmentFiles = segments.collect();
-            segments.sort_unstable();
-            return Ok(Some((PartitionId { topic, index }, segments)));
+            return Ok(Some((PartitionId { topic, index }, entries)));
         }
         (Some(topic), _) if catalog.was_deleted(topic) => {
             let doomed = layout::deleted_directory(root, PartitionId { topic, index });

@@ -134,9 +134,10 @@ impl<R: Runtime> Store<R> {
         let file = self.segment_file(log, base, false).await?;
         let mut rebuilt = Segment::new(base);
         // Entries up to any damage still serve; the read that meets the damage reports it.
-        scan_segment(&self.runtime, &*file, Position(0), size.0.into(), |batch| {
-            let fits = rebuilt.can_index(batch.last_offset(), batch.size());
-            fits.then(|| rebuilt.push(batch, interval_bytes, 0)).is_some()
+        scan_segment(&self.runtime, &*file, Position(0), size.0.into(), async |batch| {
+            let header = batch.header();
+            let fits = rebuilt.can_index(header.last_offset(), header.size());
+            Ok(fits.then(|| rebuilt.push(header, interval_bytes, 0)).is_some())
         })
         .await?;
         rebuilt.index_peak();

@@ -12,6 +12,7 @@ pub const DELETED_SUFFIX: &str = ".deleted";
 pub const LOG: &str = "log";
 pub const OFFSET_INDEX: &str = "index";
 pub const TIME_INDEX: &str = "timeindex";
+pub const DRAFT: &str = "cleaned";
 
 pub fn partition_directory(topic: &str, partition: i32) -> String {
     format!("{topic}-{partition}")
@@ -32,10 +33,28 @@ pub fn segment_file(directory: &Path, base: Offset, extension: &str) -> PathBuf 
     directory.join(format!("{:020}.{extension}", base.0))
 }
 
-/// The base offset in the name of a `.log` file.
-pub fn parse_segment_file(name: &str) -> Option<Offset> {
-    let digits = name.strip_suffix(".log").filter(|digits| digits.len() == 20)?;
-    digits.parse().ok().filter(|&base| base >= 0).map(Offset)
+/// Where compaction writes a revision of a segment, until a checkpoint has recorded it.
+pub fn draft_file(directory: &Path, base: Offset, revision: u32) -> PathBuf {
+    segment_file(directory, base, &format!("{revision}.{DRAFT}"))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SegmentFile {
+    Log,
+    Index,
+    Draft(u32),
+}
+
+/// The base offset and the kind of one of a segment's files.
+pub fn parse_segment_file(name: &str) -> Option<(Offset, SegmentFile)> {
+    let (digits, extension) = name.split_once('.').filter(|(digits, _)| digits.len() == 20)?;
+    let kind = match extension.split_once('.') {
+        None if extension == LOG => SegmentFile::Log,
+        None if [OFFSET_INDEX, TIME_INDEX].contains(&extension) => SegmentFile::Index,
+        Some((revision, DRAFT)) => SegmentFile::Draft(revision.parse().ok()?),
+        _ => return None,
+    };
+    digits.parse().ok().filter(|&base| base >= 0).map(|base| (Offset(base), kind))
 }
 
 pub fn partition_metadata(topic: TopicId) -> Vec<u8> {

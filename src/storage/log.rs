@@ -3,25 +3,18 @@
 use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::path::PathBuf;
-use std::rc::Weak;
+use std::rc::{Rc, Weak};
 use std::time::Instant;
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
-use super::producers::{Producers, SequenceError};
-use super::segment::Segment;
+use super::config::LogConfig;
+use super::producers::SequenceError;
+use super::summary::Summary;
 use super::tail::{Place, Tail};
 use crate::ids::{LeaderEpoch, Offset, PartitionId, Position};
 use crate::record::{self, BatchHeader, HEADER_BYTES};
-
-#[derive(Clone, Copy, Debug)]
-pub struct LogConfig {
-    pub segment_bytes: u32,
-    pub segment_ms: i64,
-    pub index_interval_bytes: u32,
-}
 
 /// What the metadata says about a log.
 pub struct LogSpec {
@@ -33,6 +26,9 @@ pub struct LogSpec {
 pub trait LogObserver {
     /// The log's flushed offset has risen, or the log has gone offline.
     fn log_changed(&self);
+
+    /// Retention and compaction stay below this offset.
+    fn high_watermark(&self) -> Offset;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -56,23 +52,6 @@ pub struct Log {
     pub(super) state: RefCell<LogState>,
     /// Held while the log's files are changed, so that two writes in flight never overlap.
     pub(super) files: Mutex<FileEnd>,
-}
-
-/// All that a checkpoint keeps of a log.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Summary {
-    pub id: PartitionId,
-    /// Journal entries of another generation belong to a tail that was cut, and never replay.
-    pub generation: u32,
-    pub start: Offset,
-    pub end: Offset,
-    /// Never empty. The last one takes appends.
-    pub segments: Vec<Segment>,
-    /// Each leader epoch that has batches here, and the offset of its first.
-    pub epochs: Vec<(LeaderEpoch, Offset)>,
-    pub producers: Producers,
-    /// Set once the files were found corrupt: the offset that they must reach to count as whole.
-    pub damaged_below: Option<Offset>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +81,11 @@ pub struct LogState {
     pub bypassing: bool,
     /// When a reader was last at the tail, and how far it got.
     pub follower: Option<(Instant, Offset)>,
+    /// Counts the times that segments were dropped or replaced, and how many the files have followed.
+    pub shape: u64,
+    pub shape_on_disk: u64,
+    /// Set when a compaction has failed.
+    pub compact_after: Option<Instant>,
     pub observer: Option<Weak<dyn LogObserver>>,
 }
 
@@ -114,60 +98,6 @@ pub struct FileEnd {
     pub file_size: u64,
     /// The data in the last block, which the next write repeats. Dropped while the log is idle.
     pub partial_block: Option<Vec<u8>>,
-}
-
-impl Summary {
-    pub fn new(id: PartitionId, start: Offset) -> Self {
-        Self {
-            id,
-            generation: 0,
-            start,
-            end: start,
-            segments: vec![Segment::new(start)],
-            epochs: Vec::new(),
-            producers: Producers::default(),
-            damaged_below: None,
-        }
-    }
-
-    pub fn active(&self) -> &Segment {
-        self.segments.last().expect("a log has a segment")
-    }
-
-    pub fn active_mut(&mut self) -> &mut Segment {
-        self.segments.last_mut().expect("a log has a segment")
-    }
-
-    /// The place in `segments` of the one that would hold `offset`.
-    pub fn segment_index(&self, offset: Offset) -> usize {
-        self.segments.partition_point(|segment| segment.base <= offset).saturating_sub(1)
-    }
-
-    pub fn segment_mut(&mut self, base: Offset) -> Option<&mut Segment> {
-        let index = self.segment_index(base);
-        Some(&mut self.segments[index]).filter(|segment| segment.base == base)
-    }
-
-    /// The offset below which the segment at `index` holds the log.
-    pub fn segment_end(&self, index: usize) -> Offset {
-        self.segments.get(index + 1).map_or(self.end, |next| next.base)
-    }
-
-    pub fn roll(&mut self, base: Offset) {
-        self.active_mut().index_peak();
-        self.segments.push(Segment::new(base));
-        self.end = base;
-    }
-
-    /// Accounts for a stamped batch at the end of the active segment.
-    pub fn push(&mut self, batch: &BatchHeader, config: &LogConfig, now_ms: i64) {
-        self.active_mut().push(batch, config.index_interval_bytes, now_ms);
-        if self.epochs.last().is_none_or(|&(epoch, _)| epoch != batch.leader_epoch()) {
-            self.epochs.push((batch.leader_epoch(), batch.base_offset()));
-        }
-        self.producers.record(batch, now_ms);
-        self.end = batch.next_offset();
-    }
 }
 
 impl LogState {
@@ -207,12 +137,21 @@ impl LogState {
         }
     }
 
-    fn must_roll_before(&self, batch: &BatchHeader, now_ms: i64) -> bool {
+    pub fn is_tidy(&self) -> bool {
+        self.shape == self.shape_on_disk
+    }
+
+    pub fn is_due_to_roll(&self, now_ms: i64) -> bool {
         let active = self.summary.active();
         !active.is_empty()
-            && (active.size.0 as usize + batch.size() > self.config.segment_bytes as usize
-                || now_ms.saturating_sub(active.first_append_ms) >= self.config.segment_ms
-                || !active.can_index(batch.last_offset(), batch.size()))
+            && now_ms.saturating_sub(active.first_append_ms) >= self.config.segment_ms
+    }
+
+    fn must_roll_before(&self, batch: &BatchHeader, now_ms: i64) -> bool {
+        let active = self.summary.active();
+        let fits = active.size.0 as usize + batch.size() <= self.config.segment_bytes as usize
+            && active.can_index(batch.last_offset(), batch.size());
+        (!fits && !active.is_empty()) || self.is_due_to_roll(now_ms)
     }
 }
 
@@ -229,6 +168,9 @@ impl Log {
             in_commit_queue: false,
             bypassing: false,
             follower: None,
+            shape: 0,
+            shape_on_disk: 0,
+            compact_after: None,
             observer: None,
         };
         Self { id, directory, state: RefCell::new(state), files: Mutex::default() }
@@ -298,10 +240,19 @@ impl Log {
         }
     }
 
+    pub(super) fn committed_offset(&self) -> Offset {
+        self.observer().map_or(self.start_offset(), |observer| observer.high_watermark())
+    }
+
+    pub(super) fn shape(&self) -> u64 {
+        self.state.borrow().shape
+    }
+
     fn notify(&self) {
-        let observer = self.state.borrow().observer.as_ref().and_then(Weak::upgrade);
-        if let Some(observer) = observer {
-            observer.log_changed();
-        }
+        self.observer().inspect(|observer| observer.log_changed());
+    }
+
+    fn observer(&self) -> Option<Rc<dyn LogObserver>> {
+        self.state.borrow().observer.as_ref().and_then(Weak::upgrade)
     }
 }

@@ -3,12 +3,15 @@
 //! An append lands in its log's tail in memory. [`commit`] makes it durable, through the journal
 //! or, when it is large, through [`writeback`] into its segment. A [`checkpoint`] writes all tails
 //! to their segments and frees the journal; [`recovery`] starts from the last one.
+//! [`retention`] and [`compaction`] shrink a log, and [`tidy`] then has its files follow.
 
 mod cache;
 mod checkpoint;
 mod chunk;
 mod commit;
+mod compaction;
 mod concurrent;
+mod config;
 pub mod directory;
 pub mod identity;
 pub mod index;
@@ -19,15 +22,20 @@ mod log;
 mod producers;
 mod read;
 mod recovery;
+mod retention;
 mod scan;
 mod search;
 pub mod segment;
 mod store;
+mod summary;
 mod tail;
+mod tidy;
+mod window;
 mod writeback;
 
 pub use chunk::Records;
-pub use log::{AppendError, Appended, Log, LogConfig, LogObserver, LogSpec};
+pub use config::LogConfig;
+pub use log::{AppendError, Appended, Log, LogObserver, LogSpec};
 pub use producers::SequenceError;
 pub use read::{ReadError, Reading};
 pub use recovery::Claim;

@@ -97,6 +97,12 @@ impl Producers {
         });
     }
 
+    /// Whether this is the last batch of a producer that is remembered.
+    pub fn is_last(&self, batch: &BatchHeader) -> bool {
+        let last = batch.producer_id().and_then(|id| self.0.get(&id)?.batches.back());
+        last.is_some_and(|last| last.base_offset == batch.base_offset())
+    }
+
     pub fn forget_idle_since(&mut self, cutoff_ms: i64) {
         self.0.retain(|_, producer| producer.last_append_ms > cutoff_ms);
     }

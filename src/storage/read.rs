@@ -14,8 +14,8 @@ use super::layout;
 use super::log::Log;
 use super::segment::Lookup;
 use super::store::Store;
+use super::window::Window;
 use crate::ids::{Offset, Position};
-use crate::record::Batch;
 use crate::runtime::{DirectFile, Runtime};
 
 /// A disk read is as large as its reader's appetite, within these bounds.
@@ -25,6 +25,8 @@ const CACHE_AGING_INTERVAL: Duration = Duration::from_secs(15);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReadError {
     Deleted,
+    /// The log's start has moved past the offset.
+    BelowStart,
     /// The bytes on disk are not those that were written. The broker's log names the place.
     Corrupt,
     /// The broker's log names the cause.
@@ -119,7 +121,9 @@ impl<R: Runtime> Store<R> {
             if reading.is_done() {
                 return Ok(());
             }
+            let shape = log.shape();
             match self.load(log, reading.next, None, reading.window_bytes()).await {
+                Ok(_) if log.shape() != shape => {}
                 Ok(chunk) => self.consume(log, reading, &chunk),
                 Err(_) if reading.records.bytes() > 0 => return Ok(()),
                 Err(error) => return Err(error),
@@ -165,9 +169,16 @@ impl<R: Runtime> Store<R> {
         let key = (log.id, offset);
         let mut loads = self.loads.borrow_mut();
         let start = || {
-            let (store, log) = (self.clone(), log.clone());
+            let (store, log, mut place, mut shape) =
+                (self.clone(), log.clone(), place, log.shape());
             let load = async move {
-                let chunk = store.read_chunk(&log, offset, place, window_bytes).await;
+                let chunk = loop {
+                    match store.read_chunk(&log, offset, place, window_bytes, shape).await {
+                        Ok(None) => (place, shape) = (None, log.shape()),
+                        Ok(Some(chunk)) => break Ok(chunk),
+                        Err(error) => break Err(error),
+                    }
+                };
                 store.loads.borrow_mut().remove(&key);
                 chunk.inspect(|chunk| {
                     store.cache.borrow_mut().insert(log.id, chunk.clone(), Class::Loaded);
@@ -181,35 +192,40 @@ impl<R: Runtime> Store<R> {
         loads.entry(key).or_insert_with(start).clone()
     }
 
+    /// `None` if the log's segments are no longer those of `shape`.
     async fn read_chunk(
         &self,
         log: &Log,
         offset: Offset,
         place: Option<(Offset, Position)>,
         window_bytes: usize,
-    ) -> Result<Chunk, ReadError> {
+        shape: u64,
+    ) -> Result<Option<Chunk>, ReadError> {
         let _slot = self.read_slots.acquire().await;
         ReadError::unless_readable(log)?;
+        if offset < log.start_offset() {
+            return Err(ReadError::BelowStart);
+        }
         let recent_suffices = |recent: &Index| recent.floor(offset).is_some();
         let plan = |lookup: Lookup<'_>| {
-            let segment = lookup.segment;
-            let known = place.filter(|&(base, _)| base == segment.base);
-            let start = known.or(lookup.floor(offset)).map_or(Position(0), |(_, start)| start);
-            let state = log.state.borrow();
-            let written = state.written_size(segment.base, segment.size);
-            let end = lookup.read_end(start, offset, window_bytes).min(written);
-            let segment_end = state.summary.segment_end(state.summary.segment_index(segment.base));
-            (segment.base, start, end, segment_end, end == segment.size)
+            Window::plan(&log.state.borrow(), &lookup, offset, place, window_bytes)
         };
-        let (segment, start, end, segment_end, is_last) =
-            self.look_up(log, offset, recent_suffices, plan).await?;
-
-        let file = self.segment_file(log, segment, false).await;
+        let window = self.look_up(log, offset, recent_suffices, plan).await?;
+        let Window { segment, start, end, segment_end, is_last, .. } = window;
+        if log.shape() != shape {
+            return Ok(None);
+        }
+        let read = async {
+            self.segment_file(log, segment, false).await?.read(start.0.into(), end - start).await
+        };
+        let bytes = read.await;
         ReadError::unless_readable(log)?;
-        let bytes = file?.read(start.0.into(), end - start).await?;
-        ReadError::unless_readable(log)?;
+        if log.shape() != shape {
+            return Ok(None);
+        }
+        let bytes = bytes?;
 
-        let (intact, next) = intact_batches(&bytes, offset, segment, segment_end);
+        let (intact, next) = window.intact_batches(&bytes, offset);
         let whole = intact.end == end - start;
         let position = start + intact.start;
         if intact.is_empty() && !(whole && is_last) {
@@ -221,7 +237,7 @@ impl<R: Runtime> Store<R> {
             return Err(ReadError::Corrupt);
         }
         let end = if whole && is_last { segment_end } else { next };
-        Ok(Chunk { start: offset, end, segment, position, bytes: bytes.slice(intact) })
+        Ok(Some(Chunk { start: offset, end, segment, position, bytes: bytes.slice(intact) }))
     }
 
     pub(super) async fn age_cache_forever(self: Rc<Self>) {
@@ -230,29 +246,4 @@ impl<R: Runtime> Store<R> {
             self.cache.borrow_mut().age();
         }
     }
-}
-
-/// Where in `bytes` the intact batches from the one that holds `offset` lie, and the offset after
-/// them. No checksum covers a base offset, so those are checked for order and range.
-fn intact_batches(
-    bytes: &[u8],
-    offset: Offset,
-    segment_base: Offset,
-    segment_end: Offset,
-) -> (std::ops::Range<usize>, Offset) {
-    let (mut intact, mut next) = (0..0, segment_base);
-    while let Ok(batch) = Batch::parse(&bytes[intact.end..]) {
-        let header = batch.header();
-        let wanted = header.next_offset() > offset;
-        let in_order = header.base_offset() >= next && header.next_offset() <= segment_end;
-        if !in_order || (wanted && batch.verify_checksum().is_err()) {
-            break;
-        }
-        intact.end += header.size();
-        next = header.next_offset();
-        if !wanted {
-            intact.start = intact.end;
-        }
-    }
-    (intact, next)
 }

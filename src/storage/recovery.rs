@@ -14,15 +14,17 @@ use bytes::Bytes;
 
 use super::checkpoint::Checkpoint;
 use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
-use super::directory::{DataDirectory, SegmentFiles};
+use super::directory::DataDirectory;
 use super::journal::{self, Entry};
-use super::layout;
-use super::log::{FileEnd, Log, LogSpec, Status, Summary};
+use super::layout::{self, SegmentFile};
+use super::log::{FileEnd, Log, LogSpec, Status};
 use super::scan::{Rest, scan_segment};
 use super::store::{Store, StoreLimits};
+use super::summary::Summary;
+use super::tidy::Shape;
 use crate::ids::{Offset, PartitionId, ShardId};
 use crate::record::batches;
-use crate::runtime::{DirectFile, Flush, Runtime};
+use crate::runtime::{DirectFile, DirectoryEntry, Flush, Runtime};
 
 /// What the metadata says about a partition of which there is data.
 pub enum Claim {
@@ -34,10 +36,13 @@ pub enum Claim {
 
 /// What is known of a log before its segments are read.
 #[derive(Default)]
-struct Evidence {
+struct Evidence<'a> {
     summary: Option<Summary>,
-    files: Option<SegmentFiles>,
+    listing: Option<&'a [DirectoryEntry]>,
 }
+
+/// A partition's segment files, by base offset and size, in order.
+type SegmentFiles = Vec<(Offset, u64)>;
 
 struct Recovering {
     log: Rc<Log>,
@@ -63,8 +68,8 @@ impl<R: Runtime> Store<R> {
     ) -> io::Result<(Rc<Self>, bool)> {
         let store = Self::new(runtime, directory, shard, limits);
         let mut evidence = BTreeMap::<PartitionId, Evidence>::new();
-        for (id, files) in &directory.partitions {
-            evidence.entry(*id).or_default().files = Some(files.clone());
+        for (id, listing) in &directory.partitions {
+            evidence.entry(*id).or_default().listing = Some(listing);
         }
         let mut journals = Vec::new();
         if let Some(run) = &directory.previous_run {
@@ -124,14 +129,18 @@ impl<R: Runtime> Store<R> {
     async fn open_log(
         &self,
         spec: LogSpec,
-        evidence: Evidence,
+        evidence: Evidence<'_>,
         flushes_known: bool,
     ) -> io::Result<Recovering> {
         let log = self.create_log(spec);
-        let directory_exists = evidence.files.is_some();
-        let files = evidence.files.unwrap_or_default();
+        let directory_exists = evidence.listing.is_some();
+        let listing = evidence.listing.unwrap_or_default();
+        let mut files = segment_files(listing);
         let first_base = files.first().map_or(Offset(0), |&(base, _)| base);
         let checkpointed = evidence.summary.unwrap_or_else(|| Summary::new(log.id, first_base));
+        if self.tidy(&log, listing, &Shape::of(&checkpointed), false).await? {
+            files = segment_files(&self.runtime.list_directory(&log.directory).await?);
+        }
         let mut summary = checkpointed.clone();
         let may_cut = summary.damaged_below.take().is_none() && flushes_known;
 
@@ -191,10 +200,11 @@ impl<R: Runtime> Store<R> {
                 continue;
             }
             let file = self.segment_file(log, base, false).await?;
-            let rest = scan_segment(&self.runtime, &*file, start, file_size, |batch| {
+            let rest = scan_segment(&self.runtime, &*file, start, file_size, async |batch| {
+                let batch = batch.header();
                 let fits = follows(batch.base_offset(), summary.end)
                     && summary.active().can_index(batch.last_offset(), batch.size());
-                fits.then(|| summary.push(batch, &config, now_ms)).is_some()
+                Ok(fits.then(|| summary.push(batch, &config, now_ms)).is_some())
             })
             .await?;
             // A segment is trimmed and flushed before the next one is created.
@@ -269,6 +279,16 @@ impl Recovering {
             }
         }
     }
+}
+
+fn segment_files(listing: &[DirectoryEntry]) -> SegmentFiles {
+    let logs = listing.iter().filter_map(|entry| match layout::parse_segment_file(&entry.name)? {
+        (base, SegmentFile::Log) => Some((base, entry.size)),
+        _ => None,
+    });
+    let mut files: SegmentFiles = logs.collect();
+    files.sort_unstable();
+    files
 }
 
 fn size_of_file(files: &SegmentFiles, base: Offset) -> Option<u64> {

@@ -26,7 +26,7 @@ pub async fn scan_segment(
     file: &impl DirectFile,
     start: Position,
     file_size: u64,
-    mut accept: impl FnMut(&BatchHeader) -> bool,
+    mut accept: impl AsyncFnMut(Batch<'_>) -> io::Result<bool>,
 ) -> io::Result<Rest> {
     let mut position = u64::from(start.0);
     let mut read_bytes = FIRST_READ_BYTES;
@@ -36,7 +36,7 @@ pub async fn scan_segment(
         let mut rest = &window[..];
         let stopped_by = loop {
             match Batch::parse(rest) {
-                Ok(batch) if batch.verify_checksum().is_ok() && accept(batch.header()) => {
+                Ok(batch) if batch.verify_checksum().is_ok() && accept(batch).await? => {
                     rest = &rest[batch.header().size()..];
                 }
                 Ok(_) => return Ok(Rest::Damage),

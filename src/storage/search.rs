@@ -101,7 +101,13 @@ impl<R: Runtime> Store<R> {
     ) -> Result<Option<T>, ReadError> {
         loop {
             let mut reading = Reading::new(from, until, SCAN_BYTES, true);
-            self.read(log, &mut reading).await?;
+            match self.read(log, &mut reading).await {
+                Err(ReadError::BelowStart) => {
+                    from = log.start_offset();
+                    continue;
+                }
+                outcome => outcome?,
+            }
             if reading.records.bytes() == 0 {
                 return Ok(None);
             }

@@ -9,6 +9,10 @@ use crate::record::BatchHeader;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Segment {
     pub base: Offset,
+    /// Counts the times that compaction has rewritten it.
+    pub revision: u32,
+    /// Whether a batch may begin later than the one before it ends.
+    pub has_gaps: bool,
     /// Counts batches that are still in the tail.
     pub size: Position,
     pub peak: Option<Peak>,
@@ -54,6 +58,8 @@ impl Segment {
     pub fn new(base: Offset) -> Self {
         Self {
             base,
+            revision: 0,
+            has_gaps: false,
             size: Position(0),
             peak: None,
             first_append_ms: 0,

@@ -35,7 +35,11 @@ pub struct StoreLimits {
     pub bypass_bytes: usize,
     pub journal_bytes: usize,
     pub open_files: NonZeroUsize,
+    /// For the keys of one pass.
+    pub compaction_bytes: usize,
     pub producer_expiration: Duration,
+    pub retention_interval: Duration,
+    pub compaction_interval: Duration,
 }
 
 pub struct Store<R: Runtime> {
@@ -45,6 +49,7 @@ pub struct Store<R: Runtime> {
     pub(super) logs: RefCell<BTreeMap<PartitionId, Rc<Log>>>,
     /// Set by the first failed write. Nothing is written after that.
     pub(super) failed: Cell<bool>,
+    pub(super) closing: Cell<bool>,
 
     pub(super) journal: Rc<Journal<R>>,
     pub(super) commit_queue: RefCell<VecDeque<Rc<Log>>>,
@@ -55,6 +60,7 @@ pub struct Store<R: Runtime> {
     pub(super) checkpoint_path: PathBuf,
     pub(super) changed_since_checkpoint: Cell<bool>,
     pub(super) checkpoint_wanted: Notify,
+    pub(super) checkpoints_begun: Cell<u64>,
     pub(super) checkpointing: Mutex<()>,
 
     pub(super) cache: RefCell<Cache>,
@@ -80,6 +86,7 @@ impl<R: Runtime> Store<R> {
             limits,
             logs: RefCell::default(),
             failed: Cell::new(false),
+            closing: Cell::new(false),
             commit_queue: RefCell::default(),
             commit_wanted: Notify::new(),
             unwritten_bytes: Cell::new(0),
@@ -87,6 +94,7 @@ impl<R: Runtime> Store<R> {
             checkpoint_path: run.checkpoint(shard),
             changed_since_checkpoint: Cell::new(false),
             checkpoint_wanted: Notify::new(),
+            checkpoints_begun: Cell::new(0),
             checkpointing: Mutex::new(()),
             cache: RefCell::new(Cache::new(limits.cache_bytes)),
             loads: RefCell::default(),
@@ -95,11 +103,13 @@ impl<R: Runtime> Store<R> {
         })
     }
 
-    /// Starts the tasks that commit, checkpoint and age the cache.
+    /// Starts the tasks that commit, checkpoint, age the cache and shrink the logs.
     pub fn start(self: &Rc<Self>) {
         self.runtime.spawn(self.clone().commit_forever());
         self.runtime.spawn(self.clone().checkpoint_forever());
         self.runtime.spawn(self.clone().age_cache_forever());
+        self.runtime.spawn_background(self.clone().retain_forever());
+        self.runtime.spawn_background(self.clone().compact_forever());
     }
 
     pub fn root(&self) -> &Path {
@@ -172,10 +182,19 @@ impl<R: Runtime> Store<R> {
         let mut state = log.state.borrow_mut();
         self.release_unwritten(std::mem::take(&mut state.tail).bytes());
         state.uncommitted_bytes = 0;
-        self.cache.borrow_mut().forget(log.id);
+        self.cache.borrow_mut().forget(log.id, Offset(-1)..state.summary.end);
         for segment in &state.summary.segments {
-            self.open_files.borrow_mut().pop(&(log.id, segment.base));
+            self.close_segment_file(log, segment.base);
         }
+    }
+
+    /// Whether retention and compaction may change the log.
+    pub(super) fn may_reshape(&self, log: &Log) -> bool {
+        log.is_writable() && !self.closing.get()
+    }
+
+    pub(super) fn close_segment_file(&self, log: &Log, base: Offset) {
+        self.open_files.borrow_mut().pop(&(log.id, base));
     }
 
     pub(super) fn release_unwritten(&self, bytes: usize) {
@@ -192,10 +211,11 @@ impl<R: Runtime> Store<R> {
         if let Some(file) = self.open_files.borrow_mut().get(&(log.id, base)) {
             return Ok(file.clone());
         }
-        let path = layout::segment_file(&log.directory, base, layout::LOG);
-        let file = Rc::new(self.runtime.open_direct(&path, create).await?);
-        // A descriptor kept for a deleted file would keep its space in use.
-        if !log.is_deleted() {
+        let shape = log.shape();
+        let file = Rc::new(self.open_segment(log, base, create).await?);
+        // A descriptor kept for a removed file would keep its space in use, and its old contents.
+        let is_gone = log.is_deleted() || log.state.borrow().summary.segment(base).is_none();
+        if !is_gone && log.shape() == shape {
             let mut open_files = self.open_files.borrow_mut();
             open_files.put((log.id, base), file.clone());
             if open_files.len() > self.limits.open_files.get() {
@@ -203,6 +223,24 @@ impl<R: Runtime> Store<R> {
             }
         }
         Ok(file)
+    }
+
+    /// A segment that has just been compacted lies under its draft's name until it is tidied.
+    async fn open_segment(&self, log: &Log, base: Offset, create: bool) -> io::Result<R::File> {
+        let revision = {
+            let state = log.state.borrow();
+            state.summary.segment(base).filter(|_| !state.is_tidy()).map_or(0, |it| it.revision)
+        };
+        if revision > 0 {
+            let draft = layout::draft_file(&log.directory, base, revision);
+            match self.runtime.open_direct(&draft, false).await {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                opened => return opened,
+            }
+        }
+        self.runtime
+            .open_direct(&layout::segment_file(&log.directory, base, layout::LOG), create)
+            .await
     }
 
     /// Takes the store offline if a write has failed. Nothing is retried, since the kernel may have

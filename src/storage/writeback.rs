@@ -52,6 +52,10 @@ impl<R: Runtime> Store<R> {
                     *files = FileEnd { directory_exists: true, ..FileEnd::default() };
                     log.state.borrow_mut().written = (next_base, Position(0));
                 }
+                // An emptied log keeps a file, whose name says where the log goes on.
+                None if base > Offset(0) && !files.file_exists => {
+                    self.create_segment(log, files, base).await?
+                }
                 None => break,
             }
         }
@@ -76,10 +80,7 @@ impl<R: Runtime> Store<R> {
         written: Position,
     ) -> io::Result<()> {
         if !files.file_exists {
-            self.create_log_directory(log, files).await?;
-            self.segment_file(log, base, true).await?;
-            self.runtime.flush_directory(&log.directory).await?;
-            files.file_exists = true;
+            self.create_segment(log, files, base).await?;
         }
         let file = self.segment_file(log, base, false).await?;
         let repeated = written.0 as usize % BLOCK_BYTES;
@@ -146,6 +147,14 @@ impl<R: Runtime> Store<R> {
         self.release_unwritten(before - state.tail.bytes());
         drop(state);
         log.mark_flushed(end);
+    }
+
+    async fn create_segment(&self, log: &Log, files: &mut FileEnd, base: Offset) -> io::Result<()> {
+        self.create_log_directory(log, files).await?;
+        self.segment_file(log, base, true).await?;
+        self.runtime.flush_directory(&log.directory).await?;
+        files.file_exists = true;
+        Ok(())
     }
 
     pub(super) async fn create_log_directory(

@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use corelog::api;
 use corelog::config::BrokerConfig;
@@ -88,6 +89,8 @@ impl Broker {
         store.journal_bytes = world.scale(16 << 10..=512 << 10);
         store.unwritten_bytes = world.scale(4 << 10..=4 << 20);
         store.cache_bytes = world.scale(4 << 10..=8 << 20);
+        store.compaction_bytes = world.scale(200..=20 << 10);
+        store.compaction_interval = Duration::from_millis(world.scale(100..=2000) as u64);
         store.open_files = NonZeroUsize::new(world.scale(1..=32)).unwrap();
     }
 

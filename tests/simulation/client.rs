@@ -8,13 +8,17 @@ use bytes::{BufMut, Bytes};
 use corelog::runtime::Budget;
 use corelog::transport::{Frame, FrameReader, FrameWriter};
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::delete_records_request::{
+    DeleteRecordsPartition, DeleteRecordsTopic,
+};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{
-    CreateTopicsRequest, DeleteTopicsRequest, FetchRequest, InitProducerIdRequest,
-    ListOffsetsRequest, MetadataRequest, ProduceRequest, RequestHeader, ResponseHeader, TopicName,
+    CreateTopicsRequest, DeleteRecordsRequest, DeleteTopicsRequest, FetchRequest,
+    InitProducerIdRequest, ListOffsetsRequest, MetadataRequest, ProduceRequest, RequestHeader,
+    ResponseHeader, TopicName,
 };
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
 use kafka_protocol::{ResponseError, error::ParseResponseErrorCode};
@@ -121,8 +125,11 @@ impl Client {
         partitions: usize,
         settings: &[(&'static str, usize)],
     ) -> Outcome<TopicKey> {
-        let request = create_request(name, partitions, settings);
-        let result = self.call(7, &request).await?.topics.remove(0);
+        self.create(&create_request(name, partitions, settings)).await
+    }
+
+    pub async fn create(&mut self, request: &CreateTopicsRequest) -> Outcome<TopicKey> {
+        let result = self.call(7, request).await?.topics.remove(0);
         accepted(result.error_code).map(|()| TopicKey { name: result.name, id: result.topic_id })
     }
 
@@ -163,6 +170,18 @@ impl Client {
         let mut response = self.call(13, &FetchRequest::default().with_topics(vec![wish])).await?;
         let result = response.responses.remove(0).partitions.remove(0);
         accepted(result.error_code).map(|()| result)
+    }
+
+    /// Returns the log's start.
+    pub async fn delete_records(
+        &mut self,
+        topic: &TopicKey,
+        index: usize,
+        start: i64,
+    ) -> Outcome<i64> {
+        let response = self.call(2, &delete_records_request(topic, index, start)).await?;
+        let result = &response.topics[0].partitions[0];
+        accepted(result.error_code).map(|()| result.low_watermark)
     }
 
     /// Returns an offset and its timestamp.
@@ -222,4 +241,11 @@ pub fn offsets_request(topic: &TopicKey, index: usize, time: i64) -> ListOffsets
     let topic = ListOffsetsTopic::default().with_name(topic.name.clone());
     let topics = vec![topic.with_partitions(vec![partition.with_timestamp(time)])];
     ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(topics)
+}
+
+pub fn delete_records_request(topic: &TopicKey, index: usize, start: i64) -> DeleteRecordsRequest {
+    let partition = DeleteRecordsPartition::default().with_partition_index(index as i32);
+    let topic = DeleteRecordsTopic::default().with_name(topic.name.clone());
+    DeleteRecordsRequest::default()
+        .with_topics(vec![topic.with_partitions(vec![partition.with_offset(start)])])
 }

@@ -48,6 +48,22 @@ fn remove_checkpoints(it: &Fixture) {
 }
 
 #[test]
+fn a_batch_whose_offset_is_corrupt_is_not_served() {
+    for number in 0..5 {
+        with_broker(async move |it| {
+            it.fill(20).await;
+            it.stop().await;
+            let position = number * batches(&it.logs[0]).next().unwrap().bytes().len();
+            // The base offset's last byte, which no checksum covers.
+            it.disk.edit(&it.segments(0)[0], |bytes| bytes[position + 7] += 1);
+            it.start().await;
+            let intact = it.logs[0][..position].to_vec();
+            assert_eq!(it.read(0).await, (intact, Err(Refused(CorruptMessage))));
+        });
+    }
+}
+
+#[test]
 fn a_corrupt_batch_is_neither_served_nor_cut() {
     with_broker(async |it| {
         it.fill(20).await;

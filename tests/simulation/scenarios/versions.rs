@@ -19,8 +19,8 @@ use super::admin;
 use super::fixture::{FIRST_TIMESTAMP, Fixture, TOPIC, with_broker};
 use crate::broker::{HOST, PORT};
 use crate::client::{
-    Client, EARLIEST, LATEST, TopicKey, create_request, fetch_topic, offsets_request,
-    produce_request, topic_name,
+    Client, EARLIEST, LATEST, TopicKey, create_request, delete_records_request, fetch_topic,
+    offsets_request, produce_request, topic_name,
 };
 
 const BROKER: (i32, &str, i32) = (1, HOST, PORT as i32);
@@ -49,6 +49,7 @@ fn every_advertised_version_of_every_api_is_answered() {
                     ApiKey::FindCoordinator => find_coordinator(client, version).await,
                     ApiKey::CreateTopics => create_topics(client, version).await,
                     ApiKey::DeleteTopics => delete_topics(client, version).await,
+                    ApiKey::DeleteRecords => delete_records(it, client, version).await,
                     ApiKey::InitProducerId => init_producer_id(client, version).await,
                     ApiKey::DescribeConfigs => describe_configs(client, version).await,
                     ApiKey::AlterConfigs => admin::alter_configs(client, version).await,
@@ -148,6 +149,14 @@ async fn fetch(it: &Fixture, client: &mut Client, version: i16) {
         assert_eq!(full.aborted_transactions, read_committed.then(Vec::new));
         assert_eq!(full.preferred_read_replica.0, -1);
     }
+}
+
+async fn delete_records(it: &Fixture, client: &mut Client, version: i16) {
+    let topic = client.create_topic(&format!("trimmed-{version}"), 1, &[]).await.unwrap();
+    client.produce(&topic, 0, &it.next_batch(0, 10)).await.unwrap();
+    let response = client.call(version, &delete_records_request(&topic, 0, 1)).await.unwrap();
+    let result = &response.topics[0].partitions[0];
+    assert_eq!((result.error_code, result.low_watermark), (0, 1));
 }
 
 async fn list_offsets(it: &Fixture, client: &mut Client, version: i16) {

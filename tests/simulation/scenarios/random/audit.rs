@@ -64,7 +64,7 @@ pub fn segments_are_whole(stage: &Stage) {
         let mut end = 0;
         for file in directory_of(stage, &model).iter().flat_map(|it| disk.find(it, LOG)) {
             let base = parse_segment_file(file.file_name().unwrap().to_str().unwrap());
-            assert_eq!(base.unwrap().0, end, "{} does not follow", file.display());
+            assert_eq!(base.unwrap().0.0, end, "{} does not follow", file.display());
             end = model.read(end, &disk.read(file), stage.world.now());
         }
         let promised = model.committed();

@@ -6,6 +6,7 @@ mod admin;
 mod audit;
 mod consumers;
 mod producers;
+mod shrinking;
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -29,7 +30,12 @@ const RUNS_A_SEED: usize = 8;
 
 #[test]
 fn random_operations_and_crashes_break_no_promise() {
-    let seeds = std::env::var("CORELOG_SEEDS").map_or(QUICK_SEEDS, |text| {
+    for_each_seed(QUICK_SEEDS, run);
+}
+
+/// `CORELOG_SEEDS` takes the place of `quick`.
+fn for_each_seed(quick: Range<u64>, run: fn(u64) -> u32) {
+    let seeds = std::env::var("CORELOG_SEEDS").map_or(quick, |text| {
         let number = |text: &str| text.parse().expect("CORELOG_SEEDS is like 17 or 100..200");
         match text.split_once("..") {
             Some((first, end)) => number(first)..number(end),

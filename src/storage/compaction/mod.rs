@@ -1,0 +1,281 @@
+//! Compaction: of each key only the last value is kept, at the offset that it had.
+//!
+//! A pass notes the last offset of each key in the part of the log that is not yet clean, for as many
+//! keys as fit in memory. Then it rewrites the closed segments up to there, merging small ones, each
+//! into a draft that takes their place in memory at once and on disk after the next checkpoint.
+//! A store compacts one log at a time, in the background and past the cache.
+
+mod draft;
+mod keys;
+mod sieve;
+
+use std::io;
+use std::ops::ControlFlow;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::concurrent::CONCURRENT_LOGS;
+use super::layout;
+use super::log::{Log, LogState};
+use super::scan::{Rest, scan_segment};
+use super::segment::Segment;
+use super::store::Store;
+use crate::ids::{Offset, Position};
+use crate::record::Batch;
+use crate::runtime::Runtime;
+use draft::Draft;
+use keys::LastOffsets;
+use sieve::{Sieve, Verdict};
+
+const RETRY_AFTER: Duration = Duration::from_secs(60);
+
+/// A closed segment as it was when a pass began.
+#[derive(Clone, Copy)]
+struct Source {
+    base: Offset,
+    end: Offset,
+    size: Position,
+}
+
+impl<R: Runtime> Store<R> {
+    pub(super) async fn compact_forever(self: Rc<Self>) {
+        loop {
+            self.runtime.sleep(self.limits.compaction_interval).await;
+            for log in self.logs() {
+                let Some(until) = self.due_until(&log) else { continue };
+                // Nothing depends on a draft, so a failure here costs only the work done.
+                if let Err(error) = self.compact(&log, until).await
+                    && error.kind() != io::ErrorKind::Interrupted
+                {
+                    tracing::warn!("cannot compact: {error}; trying again in {RETRY_AFTER:?}");
+                    log.state.borrow_mut().compact_after = Some(self.runtime.now() + RETRY_AFTER);
+                }
+            }
+        }
+    }
+
+    /// How far the log is to be compacted now, if at all.
+    fn due_until(&self, log: &Log) -> Option<Offset> {
+        log.state.borrow().config.compaction?;
+        let (committed, state) = (log.committed_offset(), log.state.borrow());
+        let ready = state.is_tidy() && state.compact_after < Some(self.runtime.now());
+        let until = state.compaction_due_until(committed, self.runtime.wall_clock_ms());
+        until.filter(|_| ready && self.may_reshape(log))
+    }
+
+    async fn compact(&self, log: &Log, until: Offset) -> io::Result<()> {
+        while self.pass(log, until).await? < until {
+            // The next pass needs this one's drafts to have become segments.
+            self.check(self.checkpoint(CONCURRENT_LOGS).await);
+        }
+        Ok(())
+    }
+
+    /// Returns the offset below which the log is now clean.
+    async fn pass(&self, log: &Log, until: Offset) -> io::Result<Offset> {
+        let (config, dirty_from, mut sources) = {
+            let state = log.state.borrow();
+            let summary = &state.summary;
+            let sources = summary.segments.iter().enumerate().map(|(index, segment)| Source {
+                base: segment.base,
+                end: summary.segment_end(index),
+                size: segment.size,
+            });
+            let sources: Vec<_> = sources.take_while(|source| source.base < until).collect();
+            (state.config, summary.clean_until.max(summary.start), sources)
+        };
+        let compaction = config.compaction.filter(|_| self.may_reshape(log));
+        let compaction = compaction.ok_or(io::ErrorKind::Interrupted)?;
+        let (keys, clean_until) = self.note_keys(log, &sources, dirty_from, until).await?;
+        sources.retain(|source| source.base < clean_until);
+
+        let now_ms = self.runtime.wall_clock_ms();
+        let mut sieve = Sieve {
+            keys,
+            log_start: log.start_offset(),
+            was_clean_until: dirty_from,
+            clean_until,
+            end: sources.last().map_or(clean_until, |source| source.end),
+            now_ms,
+            new_horizon_ms: now_ms.saturating_add(compaction.tombstone_retention_ms),
+            earliest_horizon_ms: None,
+        };
+        for group in groups(&sources, config.segment_bytes) {
+            if group.len() > 1 || self.would_change(log, group[0], &mut sieve).await? {
+                self.rewrite(log, group, &mut sieve).await?;
+            }
+        }
+        let summary = &mut log.state.borrow_mut().summary;
+        (summary.clean_until, summary.tombstones_due_ms) = (clean_until, sieve.earliest_horizon_ms);
+        self.note_change();
+        Ok(clean_until)
+    }
+
+    /// Returns the keys from `from` on, and the offset up to which they all fitted.
+    async fn note_keys(
+        &self,
+        log: &Log,
+        sources: &[Source],
+        from: Offset,
+        until: Offset,
+    ) -> io::Result<(LastOffsets, Offset)> {
+        let secret = (self.runtime.random(), self.runtime.random());
+        let most = usize::try_from(until - from).unwrap_or(0);
+        let mut keys = LastOffsets::new(self.limits.compaction_bytes, most, secret);
+        let mut overflow = None;
+        for &source in sources.iter().filter(|source| source.end > from) {
+            self.walk(log, source, async |batch| {
+                if batch.header().next_offset() > from && !Sieve::is_exempt(batch.header()) {
+                    let noted = batch.for_each_record(|record| match record.key {
+                        Some(key) if record.offset >= from && !keys.note(key, record.offset) => {
+                            ControlFlow::Break(record.offset)
+                        }
+                        _ => ControlFlow::Continue(()),
+                    });
+                    overflow = noted.map_err(io::Error::other)?;
+                }
+                Ok(overflow.is_none())
+            })
+            .await?;
+            if overflow.is_some() {
+                break;
+            }
+        }
+        Ok((keys, overflow.unwrap_or(until.max(from))))
+    }
+
+    /// Spares the writing of a segment that would stay as it is.
+    async fn would_change(&self, log: &Log, source: Source, sieve: &mut Sieve) -> io::Result<bool> {
+        let mut changes = false;
+        self.walk(log, source, async |batch| {
+            changes = !matches!(sift(log, sieve, batch)?, Verdict::Keep);
+            Ok(!changes)
+        })
+        .await?;
+        Ok(changes)
+    }
+
+    async fn rewrite(&self, log: &Log, group: &[Source], sieve: &mut Sieve) -> io::Result<()> {
+        let mut draft = Draft::create(self, log, group[0].base).await?;
+        let fill = async {
+            for &source in group {
+                self.walk(log, source, async |batch| {
+                    match sift(log, sieve, batch)? {
+                        Verdict::Keep => draft.push(batch.bytes()).await?,
+                        Verdict::Replace(bytes) => draft.push(&bytes).await?,
+                        Verdict::Drop => {}
+                    }
+                    Ok(true)
+                })
+                .await?;
+            }
+            draft.finish().await
+        };
+        let outcome = fill.await;
+        let _files = log.files.lock().await;
+        let outcome = outcome.and_then(|segment| self.install(log, group, segment));
+        if outcome.is_err() && !log.is_deleted() {
+            self.runtime.remove(&draft.path).await?;
+        }
+        outcome
+    }
+
+    /// Puts `segment` in the place of `group`.
+    fn install(&self, log: &Log, group: &[Source], mut segment: Segment) -> io::Result<()> {
+        self.check_source(log, group[0])?;
+        let state = &mut *log.state.borrow_mut();
+        let first = state.summary.segment_index(segment.base);
+        let places = first..first + group.len();
+        let replaced = &state.summary.segments[places.clone()];
+        segment.first_append_ms = replaced[0].first_append_ms;
+        segment.last_append_ms = replaced.iter().map(|it| it.last_append_ms).max().unwrap_or(0);
+        state.summary.segments.splice(places, [segment]);
+        state.shape += 1;
+        group.iter().for_each(|source| self.close_segment_file(log, source.base));
+        self.cache.borrow_mut().forget(log.id, group[0].base..group[group.len() - 1].end);
+        self.note_change();
+        Ok(())
+    }
+
+    /// Shows `visit` a segment's batches, until it returns false.
+    async fn walk(
+        &self,
+        log: &Log,
+        source: Source,
+        mut visit: impl AsyncFnMut(Batch<'_>) -> io::Result<bool>,
+    ) -> io::Result<()> {
+        let file = self.segment_file(log, source.base, false).await;
+        self.check_source(log, source)?;
+        let (mut next, mut stopped) = (source.base, false);
+        let size = source.size.0.into();
+        let rest = scan_segment(&self.runtime, &*file?, Position(0), size, async |batch| {
+            let header = batch.header();
+            if header.base_offset() < next || header.next_offset() > source.end {
+                return Ok(false);
+            }
+            next = header.next_offset();
+            self.check_source(log, source)?;
+            stopped = !visit(batch).await?;
+            self.runtime.yield_if_due().await;
+            Ok(!stopped)
+        })
+        .await?;
+        if rest == Rest::Nothing || stopped {
+            return Ok(());
+        }
+        let path = layout::segment_file(&log.directory, source.base, layout::LOG);
+        Err(layout::invalid(&path, format!("the batch after offset {next} is corrupt")))
+    }
+
+    /// Fails if the work on `source` has become pointless.
+    fn check_source(&self, log: &Log, source: Source) -> io::Result<()> {
+        let wanted = self.may_reshape(log) && {
+            let state = log.state.borrow();
+            state.config.compaction.is_some() && state.summary.segments[0].base <= source.base
+        };
+        if wanted { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+    }
+}
+
+fn sift(log: &Log, sieve: &mut Sieve, batch: Batch<'_>) -> io::Result<Verdict> {
+    let is_producers_last = log.state.borrow().summary.producers.is_last(batch.header());
+    sieve.sift(batch, is_producers_last).map_err(io::Error::other)
+}
+
+/// Splits segments into runs that each fit one.
+fn groups(mut sources: &[Source], segment_bytes: u32) -> impl Iterator<Item = &[Source]> {
+    std::iter::from_fn(move || {
+        let (first, mut bytes) = (*sources.first()?, 0);
+        let fitting = sources.iter().take_while(|source| {
+            bytes += u64::from(source.size.0);
+            bytes <= u64::from(segment_bytes) && source.end - first.base <= i64::from(i32::MAX)
+        });
+        sources.split_off(..fitting.count().max(1))
+    })
+}
+
+impl LogState {
+    fn compaction_due_until(&self, committed: Offset, now_ms: i64) -> Option<Offset> {
+        let (summary, config) = (&self.summary, self.config.compaction?);
+        let dirty_from = summary.clean_until.max(summary.start);
+        let (mut clean_bytes, mut dirty_bytes, mut overdue) = (0.0, 0.0, false);
+        let mut until = None;
+        for (index, segment) in summary.segments.iter().enumerate() {
+            let end = summary.segment_end(index);
+            let is_dirty = end > dirty_from;
+            let too_young = now_ms.saturating_sub(segment.last_append_ms) < config.min_lag_ms;
+            if segment.base >= self.written.0 || end > committed || (is_dirty && too_young) {
+                break;
+            }
+            *if is_dirty { &mut dirty_bytes } else { &mut clean_bytes } +=
+                f64::from(segment.size.0);
+            overdue |=
+                is_dirty && now_ms.saturating_sub(segment.first_append_ms) >= config.max_lag_ms;
+            until = Some(end);
+        }
+        let worthwhile = dirty_bytes > 0.0
+            && dirty_bytes >= config.min_dirty_ratio * (clean_bytes + dirty_bytes);
+        let tombstones_due = summary.tombstones_due_ms.is_some_and(|due_ms| due_ms <= now_ms);
+        until.filter(|_| worthwhile || overdue || tombstones_due)
+    }
+}
