@@ -1,6 +1,7 @@
 //! What a handler is given, and what it returns.
 
 use std::cell::Cell;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -37,6 +38,7 @@ impl Reply {
 /// A connection as its handlers see it.
 pub struct Client<R: Runtime> {
     pub shard: Rc<Shard<R>>,
+    pub peer: Option<SocketAddr>,
     pub state: ClientState,
 }
 
@@ -60,6 +62,8 @@ pub struct Call<R: Runtime> {
     pub client: Rc<Client<R>>,
     pub version: i16,
     pub correlation_id: i32,
+    /// Only for JoinGroup, since it costs a copy.
+    pub client_id: Option<StrBytes>,
     pub frame_bytes: usize,
 }
 

@@ -59,9 +59,10 @@ fn start<R: Runtime>(
     state: ClientState,
     mut reader: FrameReader,
 ) {
+    let stream = shard.runtime.attach(socket);
     let connection = Connection {
-        client: Rc::new(Client { shard: shard.clone(), state }),
-        stream: shard.runtime.attach(socket),
+        client: Rc::new(Client { shard: shard.clone(), peer: stream.peer(), state }),
+        stream,
         pending: RefCell::default(),
         pending_bytes: Cell::new(0),
         idle_checks: Cell::new(0),
@@ -70,13 +71,13 @@ fn start<R: Runtime>(
         match connection.serve(&mut reader).await {
             Ok(to) => {
                 let Connection { client, stream, .. } = connection;
-                let Some(Client { shard, state }) = Rc::into_inner(client) else { return };
+                let Some(Client { shard, state, .. }) = Rc::into_inner(client) else { return };
                 hand_over(&shard, to, stream.detach(), state, reader).await;
             }
             Err(End::Gone) => {}
             Err(End::Hangup(Hangup(reason))) => {
                 let peer =
-                    connection.stream.peer().map_or("a client".into(), |peer| peer.to_string());
+                    connection.client.peer.map_or("a client".into(), |peer| peer.to_string());
                 tracing::warn!("closing the connection from {peer}: {reason}");
             }
         }

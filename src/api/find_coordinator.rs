@@ -1,6 +1,6 @@
 //! FindCoordinator.
 
-use kafka_protocol::ResponseError;
+use kafka_protocol::ResponseError::{CoordinatorNotAvailable, InvalidRequest};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
@@ -16,28 +16,35 @@ pub async fn handle<R: Runtime>(
     call: Call<R>,
     request: FindCoordinatorRequest,
 ) -> Result<Reply, Hangup> {
-    let find = |key| coordinator(&call, request.key_type, key);
-    let response = FindCoordinatorResponse::default();
+    let mut response = FindCoordinatorResponse::default();
     if call.version >= FIRST_BATCHED_VERSION {
-        let coordinators = request.coordinator_keys.into_iter().map(find).collect();
-        return call.reply(&response.with_coordinators(coordinators));
+        for key in request.coordinator_keys {
+            response.coordinators.push(entry(&call, request.key_type, key).await);
+        }
+        return call.reply(&response);
     }
-    let Coordinator { node_id, host, port, error_code, error_message, .. } = find(request.key);
+    let Coordinator { node_id, host, port, error_code, error_message, .. } =
+        entry(&call, request.key_type, request.key).await;
     let response = response.with_node_id(node_id).with_host(host).with_port(port);
     call.reply(&response.with_error_code(error_code).with_error_message(error_message))
 }
 
-fn coordinator<R: Runtime>(call: &Call<R>, key_type: i8, key: StrBytes) -> Coordinator {
-    let image = call.shard().image();
-    let id = call.shard().broker_id();
-    let broker = call.addresses(&image).find(|broker| broker.id == id.0);
-    let found = broker.filter(|_| key_type == GROUP).ok_or_else(|| {
-        Refusal::new(ResponseError::InvalidRequest, "corelog has no transactions or share groups.")
-    });
-    let mut entry = Coordinator::default().with_key(key).with_node_id((-1).into()).with_port(-1);
-    (entry.error_code, entry.error_message) = status(&found);
-    if let Ok(broker) = found {
-        (entry.node_id, entry.host, entry.port) = (broker.id, broker.host, broker.port);
+async fn entry<R: Runtime>(call: &Call<R>, key_type: i8, key: StrBytes) -> Coordinator {
+    let found = find(call, key_type, &key).await;
+    let (error_code, error_message) = status(&found);
+    let nobody = |_| Coordinator::default().with_node_id((-1).into()).with_port(-1);
+    let entry = found.unwrap_or_else(nobody).with_key(key);
+    entry.with_error_code(error_code).with_error_message(error_message)
+}
+
+async fn find<R: Runtime>(call: &Call<R>, key_type: i8, key: &str) -> Result<Coordinator, Refusal> {
+    if key_type != GROUP {
+        return Err(Refusal::new(InvalidRequest, "corelog has no transactions or share groups."));
     }
-    entry
+    let id = call.shard().find_group(key).await?.broker;
+    let image = call.shard().image();
+    let broker = call.addresses(&image).find(|broker| broker.id == id.0).ok_or_else(|| {
+        Refusal::new(CoordinatorNotAvailable, format!("Broker {id} is not on this listener."))
+    })?;
+    Ok(Coordinator::default().with_node_id(broker.id).with_host(broker.host).with_port(broker.port))
 }

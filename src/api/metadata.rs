@@ -107,6 +107,7 @@ fn describe(topic: &Topic) -> MetadataResponseTopic {
     MetadataResponseTopic::default()
         .with_name(Some(text(&topic.name).into()))
         .with_topic_id(topic.id.0)
+        .with_is_internal(topic.is_internal())
         .with_partitions(partitions.collect())
 }
 

@@ -13,20 +13,31 @@ mod create_partitions;
 mod create_topics;
 mod decisions;
 mod decode;
+mod delete_groups;
 mod delete_records;
 mod delete_topics;
 mod describe_cluster;
 mod describe_configs;
+mod describe_groups;
 mod describe_log_dirs;
 mod describe_topic_partitions;
 mod fetch;
 mod find_coordinator;
+mod groups;
+mod heartbeat;
 mod incremental_alter_configs;
 mod init_producer_id;
+mod join_group;
+mod leave_group;
+mod list_groups;
 mod list_offsets;
 mod metadata;
+mod offset_commit;
+mod offset_delete;
+mod offset_fetch;
 mod produce;
 mod resource;
+mod sync_group;
 mod topic_ref;
 
 use std::ops::RangeInclusive;
@@ -38,7 +49,7 @@ use kafka_protocol::messages::{ApiKey, RequestHeader};
 pub use connection::accept;
 
 use crate::runtime::Runtime;
-use call::{Call, Client, Hangup, Reply};
+use call::{Call, Client, Hangup, Reply, text};
 use decode::Decoder;
 
 /// One row an API: its versions, its handler, and how many fields a request may have in all.
@@ -67,7 +78,17 @@ apis! {
     Fetch 4..=18, fetch, 2_000_000;
     ListOffsets 1..=10, list_offsets, 1_000_000;
     Metadata 0..=13, metadata, 500_000;
+    OffsetCommit 2..=10, offset_commit, 1_000_000;
+    OffsetFetch 1..=10, offset_fetch, 500_000;
     FindCoordinator 0..=6, find_coordinator, 100_000;
+    JoinGroup 0..=9, join_group, 500;
+    Heartbeat 0..=4, heartbeat, 100;
+    LeaveGroup 0..=5, leave_group, 100_000;
+    SyncGroup 0..=5, sync_group, 500_000;
+    DescribeGroups 0..=6, describe_groups, 100_000;
+    ListGroups 0..=5, list_groups, 100;
+    DeleteGroups 0..=3, delete_groups, 100_000;
+    OffsetDelete 0..=0, offset_delete, 500_000;
     ApiVersions 0..=4, api_versions, 100;
     CreateTopics 2..=7, create_topics, 200_000;
     DeleteTopics 1..=6, delete_topics, 200_000;
@@ -95,7 +116,8 @@ async fn dispatch<R: Runtime>(client: &Rc<Client<R>>, frame: Bytes) -> Result<Re
     let header: RequestHeader = decoder.read(key.request_header_version(version))?;
     let correlation_id = header.correlation_id;
     // The header shares the frame's memory, which the log can keep only if nothing else does.
+    let client_id = header.client_id.as_deref().filter(|_| key == ApiKey::JoinGroup).map(text);
     drop(header);
-    let call = Call { client: client.clone(), version, correlation_id, frame_bytes };
+    let call = Call { client: client.clone(), version, correlation_id, client_id, frame_bytes };
     handle(key, call, decoder.into_rest()).await
 }

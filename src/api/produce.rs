@@ -100,6 +100,7 @@ async fn sort_out<R: Runtime>(
             let compressed = header.is_some_and(|header| header.codec() != Codec::None);
             let admitted = topic.clone().and_then(|topic| {
                 let (owner, partition) = route(shard, topic, index)?;
+                check_open(topic)?;
                 check_acks(topic, index, request.acks)?;
                 check_header(header, call.version)?;
                 let batch = validate(topic, records, now_ms, &mut entry)?;
@@ -122,6 +123,14 @@ async fn sort_out<R: Runtime>(
         responses.push(response.with_partition_responses(entries));
     }
     (ProduceResponse::default().with_responses(responses), appends)
+}
+
+fn check_open(topic: &Topic) -> Result<(), Refusal> {
+    if topic.is_internal() {
+        let message = format!("Only the broker writes to {}.", topic.name);
+        return Err(Refusal::new(ResponseError::InvalidTopicException, message));
+    }
+    Ok(())
 }
 
 fn check_acks(topic: &Topic, index: i32, acks: i16) -> Result<(), Refusal> {

@@ -1,6 +1,7 @@
 //! The rules by which the metadata changes. Does no I/O: it turns requests into changes, which its
 //! host on the first shard commits and publishes.
 
+mod offsets_topic;
 mod settings;
 mod topics;
 

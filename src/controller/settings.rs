@@ -2,6 +2,7 @@
 
 use kafka_protocol::ResponseError::{InvalidConfig, InvalidRequest};
 
+use super::offsets_topic::check_offsets_topic;
 use super::{Controller, check_topic_name};
 use crate::config::{ConfigError, Edit, Overrides, Source};
 use crate::ids::BrokerId;
@@ -43,7 +44,7 @@ impl Controller<'_> {
                 let topic = self.image.topic(&name).ok_or_else(Refusal::unknown_topic)?.clone();
                 let mut overrides = topic.overrides.clone();
                 edit(Source::Topic, &mut overrides)?;
-                self.check_topic_settings(&overrides)?;
+                self.check_topic_settings(&name, &overrides)?;
                 if overrides != topic.overrides {
                     self.decide(Change::ConfigureTopic { topic: topic.id, overrides });
                 }
@@ -66,9 +67,14 @@ impl Controller<'_> {
         Ok(())
     }
 
-    pub(super) fn check_topic_settings(&self, overrides: &Overrides) -> Result<(), Refusal> {
-        let config = self.image.settings().topic_config(overrides);
-        config.and_then(|config| config.check()).map_err(invalid_config)
+    pub(super) fn check_topic_settings(
+        &self,
+        name: &str,
+        overrides: &Overrides,
+    ) -> Result<(), Refusal> {
+        let config = self.image.settings().topic_config(overrides).map_err(invalid_config)?;
+        config.check().map_err(invalid_config)?;
+        check_offsets_topic(name, &config)
     }
 }
 

@@ -17,7 +17,7 @@ use crate::refusal::Refusal;
 const MAX_NAME_BYTES: usize = 249;
 const MAX_PARTITIONS_A_TOPIC: usize = 100_000;
 const MAX_PARTITIONS: usize = 200_000;
-const DEFAULT_REPLICAS: usize = 3;
+pub const DEFAULT_REPLICAS: usize = 3;
 
 pub struct NewTopic {
     pub name: String,
@@ -62,7 +62,8 @@ pub fn check_topic_name(name: &str) -> Result<(), Refusal> {
 }
 
 impl Controller<'_> {
-    pub fn create_topic(&mut self, topic: NewTopic) -> Result<Arc<Topic>, Refusal> {
+    pub fn create_topic(&mut self, mut topic: NewTopic) -> Result<Arc<Topic>, Refusal> {
+        self.prepare_offsets_topic(&mut topic)?;
         let NewTopic { name, placement, overrides } = topic;
         check_topic_name(&name)?;
         if self.image.topic(&name).is_some() {
@@ -89,7 +90,7 @@ impl Controller<'_> {
                 replicas.into_iter().map(new_partition).collect()
             }
         };
-        self.check_topic_settings(&overrides)?;
+        self.check_topic_settings(&name, &overrides)?;
         let id = TopicId::generate(self.random);
         let reuses_name = self.image.name_was_deleted(&name);
         let definition = TopicDefinition {
@@ -140,6 +141,10 @@ impl Controller<'_> {
     pub fn delete_topic(&mut self, id: TopicId) -> Result<(), Refusal> {
         if !self.config.delete_topics {
             return Err(Refusal::new(TopicDeletionDisabled, "delete.topic.enable is false."));
+        }
+        if let Some(topic) = self.image.topic_by_id(id).filter(|topic| topic.is_internal()) {
+            let message = format!("{} holds the groups; delete those instead.", topic.name);
+            return Err(Refusal::new(InvalidRequest, message));
         }
         self.decide(Change::DeleteTopic(id));
         Ok(())

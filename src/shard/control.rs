@@ -75,6 +75,10 @@ impl<R: Runtime> Shard<R> {
         let mut controller = Controller::new((*self.image()).clone(), &self.config, &random);
         let outcome = decision(&mut controller);
         if let Some((changes, image)) = controller.finish() {
+            // A load tells a deleted topic's commits by its name, so that must stay free until then.
+            if changes.iter().any(|change| matches!(change, Change::CreateTopic(_))) {
+                self.call_all(async |shard| shard.settle_coordinators().await).await;
+            }
             store.commit(&changes, &image).await.map_err(|error| {
                 tracing::error!("{error}");
                 let message = "The metadata could not be written; see the broker's log.";
@@ -88,8 +92,16 @@ impl<R: Runtime> Shard<R> {
     /// No client hears of a partition before its owner has it, so a first produce never fails while
     /// the second succeeds.
     async fn publish(self: &Rc<Self>, changes: Arc<[Change]>, image: ClusterImage) {
+        let deletes = changes.iter().any(|change| matches!(change, Change::DeleteTopic(_)));
         let (next, failed) = (image.clone(), self.failed_directories().await);
-        self.call_all(async move |shard| shard.apply(&changes, &next, &failed).await).await;
+        self.call_all(async move |shard| {
+            shard.apply(&changes, &next, &failed).await;
+            shard.follow_leadership(&next);
+        })
+        .await;
         self.call_all(async move |shard| *shard.image.borrow_mut() = Rc::new(image)).await;
+        if deletes {
+            self.call_all(async |shard| shard.purge_commits().await).await;
+        }
     }
 }

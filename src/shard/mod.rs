@@ -5,6 +5,7 @@
 mod append;
 mod control;
 mod fetch;
+mod groups;
 mod limits;
 mod offsets;
 mod partition;
@@ -23,6 +24,7 @@ use tokio::sync::oneshot;
 
 pub use append::{Append, Stored};
 pub use fetch::{Bell, FetchLimits, FetchTarget, Fetched};
+pub use groups::{Asked, GroupHome};
 pub use limits::Limits;
 pub use offsets::OffsetQuery;
 pub use usage::DirectoryUsage;
@@ -33,6 +35,7 @@ use crate::metadata::{ClusterImage, TopicDefinition};
 use crate::runtime::{Budget, Inbox, Mailbox, Runtime, mailbox};
 use crate::storage::Store;
 use control::ControllerHost;
+use groups::Coordinators;
 use partition::Partition;
 
 pub struct Shard<R: Runtime> {
@@ -53,6 +56,7 @@ pub struct Shard<R: Runtime> {
     /// One for each data directory.
     stores: RefCell<Vec<Rc<Store<R>>>>,
     partitions: RefCell<FxHashMap<PartitionId, Rc<Partition<R>>>>,
+    coordinators: Coordinators<R>,
     stopping: Cell<bool>,
     /// On the first shard only.
     controller: OnceCell<ControllerHost>,
@@ -97,6 +101,7 @@ impl<R: Runtime> Seat<R> {
             image: RefCell::new(Rc::new(no_image)),
             stores: RefCell::default(),
             partitions: RefCell::default(),
+            coordinators: Coordinators::default(),
             stopping: Cell::new(false),
             controller: OnceCell::new(),
         });

@@ -63,6 +63,7 @@ impl<R: Runtime> Shard<R> {
     /// Refuses further requests, and leaves the files as a clean stop does.
     pub async fn stop(&self) -> io::Result<()> {
         self.stopping.set(true);
+        self.stop_coordinators();
         let stores = self.stores.borrow().clone();
         join_all(stores.iter().map(|store| store.close())).await.into_iter().collect()
     }

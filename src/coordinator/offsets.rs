@@ -1,0 +1,216 @@
+//! Committing, fetching and deleting offsets.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::ResponseError::{
+    self, GroupIdNotFound, GroupSubscribedToTopic, IllegalGeneration, InvalidCommitOffsetSize,
+    InvalidGroupId, NonEmptyGroup, OffsetMetadataTooLarge, UnknownTopicId, UnknownTopicOrPartition,
+};
+use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestTopic;
+use kafka_protocol::messages::{OffsetCommitRequest, OffsetDeleteRequest};
+use kafka_protocol::protocol::StrBytes;
+use smallvec::SmallVec;
+
+use super::classic::{Identity, Usage};
+use super::records::{Commit, Record};
+use super::wire::MAX_STRING_BYTES;
+use super::{Context, Coordinator, check_group_id, code, owned};
+use crate::ids::{LeaderEpoch, Offset, TopicId};
+use crate::metadata::{ClusterImage, Topic};
+
+/// Each record repeats the group's id and the topic's name, so a small request can write much.
+const MAX_COMMIT_BYTES: usize = 16 << 20;
+const DEFAULT_RETENTION: i64 = -1;
+
+/// An error code for each partition of a request, in its order.
+pub type Codes = SmallVec<[i16; 8]>;
+
+/// A topic's name, and some of its partitions.
+pub type TopicCommits = (StrBytes, Vec<(i32, Option<Commit>)>);
+
+/// One group's commits, by topic and partition.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Offsets(BTreeMap<StrBytes, BTreeMap<i32, Commit>>);
+
+impl Offsets {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn set(&mut self, topic: &str, partition: i32, commit: Option<Commit>) {
+        match (self.0.get_mut(topic.as_bytes()), commit) {
+            (Some(partitions), Some(commit)) => _ = partitions.insert(partition, commit),
+            (None, Some(commit)) => _ = self.0.insert(owned(topic), [(partition, commit)].into()),
+            (Some(partitions), None) => {
+                partitions.remove(&partition);
+                if partitions.is_empty() {
+                    self.0.remove(topic.as_bytes());
+                }
+            }
+            (None, None) => {}
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&StrBytes, i32, &Commit)> {
+        self.0.iter().flat_map(|(topic, partitions)| {
+            partitions.iter().map(move |(&partition, commit)| (topic, partition, commit))
+        })
+    }
+
+    fn get(&self, topic: &str, partition: i32) -> Option<&Commit> {
+        self.0.get(topic.as_bytes())?.get(&partition)
+    }
+}
+
+impl Coordinator {
+    pub fn commit(&mut self, request: &OffsetCommitRequest, context: &Context<'_>) -> Codes {
+        let group = &**request.group_id;
+        let admitted = self.admit_commit(request, context);
+        let metadata_max_bytes = self.config.offset_metadata_max_bytes.min(MAX_STRING_BYTES);
+        let expires_at_ms = (request.retention_time_ms != DEFAULT_RETENTION)
+            .then(|| context.wall_clock_ms.saturating_add(request.retention_time_ms).max(0));
+        let mut codes = Codes::new();
+        for asked in &request.topics {
+            let topic = find_topic(asked, context.image);
+            for entry in &asked.partitions {
+                let partition = entry.partition_index;
+                let metadata = entry.committed_metadata.as_deref().unwrap_or_default();
+                let outcome = topic.and_then(|topic| {
+                    topic.partition(partition).ok_or(UnknownTopicOrPartition)?;
+                    admitted?;
+                    if metadata.len() > metadata_max_bytes {
+                        return Err(OffsetMetadataTooLarge);
+                    }
+                    let commit = Some(Commit {
+                        offset: Offset(entry.committed_offset),
+                        leader_epoch: LeaderEpoch(entry.committed_leader_epoch),
+                        metadata: owned(metadata),
+                        committed_at_ms: context.wall_clock_ms,
+                        expires_at_ms,
+                    });
+                    self.write(
+                        Record::Offset { group, topic: &topic.name, partition, commit },
+                        context,
+                    );
+                    Ok(())
+                });
+                codes.push(code(&outcome));
+            }
+        }
+        codes
+    }
+
+    /// Has an entry for each partition that is `wanted`, or else for each that has a commit.
+    pub fn fetch_offsets(
+        &self,
+        group: &str,
+        wanted: Option<Vec<(StrBytes, Vec<i32>)>>,
+    ) -> Vec<TopicCommits> {
+        let none = Offsets::default();
+        let offsets = self.groups.get(group.as_bytes()).map_or(&none, |group| &group.offsets);
+        let all =
+            || offsets.0.iter().map(|(topic, it)| (topic.clone(), it.keys().copied().collect()));
+        let topics =
+            wanted.unwrap_or_else(|| all().collect()).into_iter().map(|(topic, indexes)| {
+                let commits = indexes.into_iter().map(|it| (it, offsets.get(&topic, it).cloned()));
+                let commits = commits.collect();
+                (topic, commits)
+            });
+        topics.collect()
+    }
+
+    pub fn delete_offsets(
+        &mut self,
+        request: &OffsetDeleteRequest,
+        context: &Context<'_>,
+    ) -> Result<Codes, ResponseError> {
+        let id = &request.group_id.0;
+        check_group_id(id)?;
+        let usage = self.groups.get(id).ok_or(GroupIdNotFound)?.membership.usage();
+        if usage == Usage::Unknown {
+            return Err(NonEmptyGroup);
+        }
+        let mut codes = Codes::new();
+        for asked in &request.topics {
+            let topic = context.image.topic(&asked.name);
+            for partition in asked.partitions.iter().map(|entry| entry.partition_index) {
+                codes.push(if topic.is_none_or(|topic| topic.partition(partition).is_none()) {
+                    UnknownTopicOrPartition.code()
+                } else if usage.includes(&asked.name) {
+                    GroupSubscribedToTopic.code()
+                } else {
+                    self.delete_commit(id, &asked.name, partition, context);
+                    0
+                });
+            }
+        }
+        Ok(codes)
+    }
+
+    /// Deletes the commits of topics that the image does not have.
+    pub fn forget_deleted_topics(&mut self, context: &Context<'_>) {
+        let mut stale = Vec::new();
+        for (id, group) in &self.groups {
+            let gone =
+                group.offsets.0.iter().filter(|(name, _)| context.image.topic(name).is_none());
+            for (topic, partitions) in gone {
+                stale.extend(partitions.keys().map(|&index| (id.clone(), topic.clone(), index)));
+            }
+        }
+        for (id, topic, partition) in stale {
+            self.delete_commit(&id, &topic, partition, context);
+        }
+    }
+
+    pub(super) fn delete_commit(
+        &mut self,
+        group: &str,
+        topic: &str,
+        partition: i32,
+        context: &Context<'_>,
+    ) {
+        let found = self.groups.get(group.as_bytes());
+        if found.is_some_and(|group| group.offsets.get(topic, partition).is_some()) {
+            self.write(Record::Offset { group, topic, partition, commit: None }, context);
+        }
+    }
+
+    fn admit_commit(
+        &mut self,
+        request: &OffsetCommitRequest,
+        context: &Context<'_>,
+    ) -> Result<(), ResponseError> {
+        let id = &request.group_id.0;
+        if id.len() > MAX_STRING_BYTES {
+            return Err(InvalidGroupId);
+        }
+        let topic_bytes = |topic: &OffsetCommitRequestTopic| {
+            let name_bytes = find_topic(topic, context.image).map_or(0, |topic| topic.name.len());
+            let metadata = topic.partitions.iter().flat_map(|it| &it.committed_metadata);
+            topic.partitions.len() * (id.len() + name_bytes)
+                + metadata.map(|it| it.len()).sum::<usize>()
+        };
+        if request.topics.iter().map(topic_bytes).sum::<usize>() > MAX_COMMIT_BYTES {
+            return Err(InvalidCommitOffsetSize);
+        }
+        let who = Identity::new(&request.member_id, &request.group_instance_id);
+        let generation = request.generation_id_or_member_epoch;
+        match self.groups.get_mut(id) {
+            Some(group) => group.membership.admit_commit(who, generation, context.now),
+            // A client that assigns its own partitions only keeps its offsets here.
+            None if generation < 0 => Ok(()),
+            None => Err(IllegalGeneration),
+        }
+    }
+}
+
+/// The latest version of a commit has an id in place of the name.
+fn find_topic<'a>(
+    asked: &OffsetCommitRequestTopic,
+    image: &'a ClusterImage,
+) -> Result<&'a Topic, ResponseError> {
+    Ok(match asked.topic_id.is_nil() {
+        true => image.topic(&asked.name).ok_or(UnknownTopicOrPartition)?,
+        false => image.topic_by_id(TopicId(asked.topic_id)).ok_or(UnknownTopicId)?,
+    })
+}

@@ -1,0 +1,232 @@
+//! Drives one coordinator for one leadership of its partition: loads it, appends its records, holds
+//! its replies until they are committed, and wakes it for its timeouts.
+
+use std::cell::{Cell, RefCell};
+use std::future::pending;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures_lite::FutureExt;
+use kafka_protocol::ResponseError::{self, CoordinatorLoadInProgress, CoordinatorNotAvailable};
+use tokio::sync::{Notify, oneshot};
+
+use super::Asked;
+use crate::coordinator::{Answer, Context, Coordinator, Effects};
+use crate::ids::LeaderEpoch;
+use crate::metadata::OFFSETS_TOPIC;
+use crate::runtime::Runtime;
+use crate::shard::Shard;
+use crate::shard::partition::{CommitObserver, CommitWaiter, Partition};
+
+/// Requests wait for a load during its first moments, since a refusal makes clients back off.
+const LOAD_PATIENCE: Duration = Duration::from_millis(250);
+
+type Reply<T> = oneshot::Sender<Result<T, ResponseError>>;
+type Request<R> = Box<dyn FnOnce(&Rc<Host<R>>, &Shard<R>)>;
+
+pub struct Host<R: Runtime> {
+    pub epoch: LeaderEpoch,
+    partition: Rc<Partition<R>>,
+    state: RefCell<State<R>>,
+    load_ended: Notify,
+    /// When the host's task wakes by itself.
+    alarm: Cell<Option<Instant>>,
+    alarm_changed: Notify,
+}
+
+enum State<R: Runtime> {
+    /// Has the requests that wait, until patience runs out.
+    Loading(Option<Vec<Request<R>>>),
+    Active(Box<Coordinator>),
+    Discarded,
+}
+
+impl<R: Runtime> Host<R> {
+    pub fn start(
+        shard: &Rc<Shard<R>>,
+        partition: Rc<Partition<R>>,
+        epoch: LeaderEpoch,
+    ) -> Rc<Self> {
+        let host = Rc::new(Self {
+            epoch,
+            partition,
+            state: RefCell::new(State::Loading(Some(Vec::new()))),
+            load_ended: Notify::new(),
+            alarm: Cell::new(None),
+            alarm_changed: Notify::new(),
+        });
+        let (task, here) = (host.clone(), shard.clone());
+        shard.runtime.spawn(async move {
+            task.load(&here).await;
+            task.keep_time(&here).await;
+        });
+        host
+    }
+
+    pub fn ask<T: 'static>(
+        self: &Rc<Self>,
+        shard: &Shard<R>,
+        handler: impl FnOnce(&mut Coordinator, &Context<'_>) -> T + 'static,
+    ) -> Asked<T> {
+        let (reply, answer) = oneshot::channel();
+        self.run(shard, handler, reply);
+        Asked(answer)
+    }
+
+    pub fn run<T: 'static>(
+        self: &Rc<Self>,
+        shard: &Shard<R>,
+        handler: impl FnOnce(&mut Coordinator, &Context<'_>) -> T + 'static,
+        reply: Reply<T>,
+    ) {
+        if !self.partition.log.is_writable() {
+            self.discard();
+        }
+        let mut state = self.state.borrow_mut();
+        let coordinator = match &mut *state {
+            State::Active(coordinator) => coordinator,
+            State::Loading(Some(waiting)) => {
+                return waiting.push(Box::new(|host, shard| host.run(shard, handler, reply)));
+            }
+            State::Loading(None) => return drop(reply.send(Err(CoordinatorLoadInProgress))),
+            State::Discarded => return drop(reply.send(Err(CoordinatorNotAvailable))),
+        };
+        let (now, wall_clock_ms) = (shard.runtime.now(), shard.runtime.wall_clock_ms());
+        let outcome = handler(coordinator, &Context { now, wall_clock_ms, image: &shard.image() });
+        let Effects { batches, answers } = coordinator.take_effects();
+        if coordinator.next_deadline().is_some_and(|due| self.alarm.get().is_none_or(|at| due < at))
+        {
+            self.alarm_changed.notify_one();
+        }
+        drop(state);
+
+        let Partition { store, log, .. } = &*self.partition;
+        let bytes = batches.iter().map(|batch| batch.len()).sum();
+        for batch in batches {
+            if store.append(log, batch, self.epoch, wall_clock_ms).is_err() {
+                return self.discard();
+            }
+        }
+        self.hold(bytes, reply, outcome, answers);
+    }
+
+    /// Waits for the load's end, and for the commit of all that has been written.
+    pub async fn settled(self: &Rc<Self>) {
+        while matches!(*self.state.borrow(), State::Loading(_)) {
+            self.load_ended.notified().await;
+        }
+        self.committed().await;
+    }
+
+    /// The requests that wait for the load or for other members are told to find the coordinator anew.
+    pub fn discard(&self) {
+        self.state.replace(State::Discarded);
+        self.load_ended.notify_waiters();
+        self.alarm_changed.notify_one();
+    }
+
+    fn hold<T: 'static>(
+        self: &Rc<Self>,
+        bytes: usize,
+        reply: Reply<T>,
+        outcome: T,
+        answers: Vec<Answer>,
+    ) {
+        let replies = Cell::new(Some((reply, outcome, answers)));
+        let observer = Rc::new(Held { host: self.clone(), replies });
+        let end = self.partition.log.end_offset();
+        self.partition.await_commit(CommitWaiter { end, bytes, observer, ticket: 0 });
+    }
+
+    async fn committed(self: &Rc<Self>) {
+        if self.partition.log.is_writable() {
+            let (reply, answer) = oneshot::channel();
+            self.hold(0, reply, (), Vec::new());
+            let _ = answer.await;
+        }
+    }
+
+    async fn load(self: &Rc<Self>, shard: &Shard<R>) {
+        let lose_patience = async {
+            shard.runtime.sleep(LOAD_PATIENCE).await;
+            self.go_on_as(State::Loading(None)).into_iter().for_each(|it| it(self, shard));
+            pending().await
+        };
+        let waiting = match self.read_log(shard).or(lose_patience).await {
+            Ok(coordinator) => self.go_on_as(State::Active(coordinator)),
+            Err(cause) => {
+                let index = self.partition.log.id().index;
+                tracing::error!("the groups in {OFFSETS_TOPIC}-{index} are not available: {cause}");
+                self.go_on_as(State::Discarded)
+            }
+        };
+        self.ask(shard, Coordinator::activate);
+        waiting.into_iter().for_each(|request| request(self, shard));
+        self.load_ended.notify_waiters();
+    }
+
+    /// Returns the requests that have waited. A host that was discarded meanwhile stays so.
+    fn go_on_as(&self, next: State<R>) -> Vec<Request<R>> {
+        let mut state = self.state.borrow_mut();
+        let State::Loading(waiting) = &mut *state else { return Vec::new() };
+        let waiting = waiting.take().unwrap_or_default();
+        *state = next;
+        waiting
+    }
+
+    async fn read_log(self: &Rc<Self>, shard: &Shard<R>) -> Result<Box<Coordinator>, String> {
+        self.committed().await;
+        let mut coordinator = Box::new(Coordinator::new(shard.config.groups.clone()));
+        let Partition { store, log, .. } = &*self.partition;
+        let (from, until) = (log.start_offset(), self.partition.high_watermark());
+        match store.scan(log, from, until, |batch| Ok(coordinator.replay_batch(batch).err())).await
+        {
+            Ok(None) => Ok(coordinator),
+            Ok(Some(malformed)) => Err(malformed),
+            Err(_) => Err("the partition cannot be read, for the reason given above".into()),
+        }
+    }
+
+    /// Ends when the coordinator is discarded.
+    async fn keep_time(self: &Rc<Self>, shard: &Shard<R>) {
+        loop {
+            let deadline = match &*self.state.borrow() {
+                State::Active(coordinator) => coordinator.next_deadline(),
+                _ => return,
+            };
+            self.alarm.set(deadline);
+            let ring = async {
+                let Some(deadline) = deadline else { return pending().await };
+                shard.runtime.sleep_until(deadline).await;
+                self.ask(shard, Coordinator::advance);
+            };
+            ring.or(self.alarm_changed.notified()).await;
+        }
+    }
+}
+
+/// Sends its replies when it is dropped, which the partition does at the commit.
+struct Held<R: Runtime, T> {
+    host: Rc<Host<R>>,
+    replies: Cell<Option<Replies<T>>>,
+}
+
+/// The request's own, and those that it has brought about for others.
+type Replies<T> = (Reply<T>, T, Vec<Answer>);
+
+impl<R: Runtime, T> CommitObserver for Held<R, T> {
+    /// The coordinator's state is now ahead of its log.
+    fn failed(&self, _: usize, _: ResponseError) {
+        self.replies.take();
+        self.host.discard();
+    }
+}
+
+impl<R: Runtime, T> Drop for Held<R, T> {
+    fn drop(&mut self) {
+        if let Some((reply, outcome, answers)) = self.replies.take() {
+            answers.into_iter().for_each(|answer| answer());
+            let _ = reply.send(Ok(outcome));
+        }
+    }
+}
