@@ -12,13 +12,14 @@ use bytes::Bytes;
 use corelog::ids::ProducerId;
 use corelog::record::{BatchBuilder, Codec, Header, batches};
 use corelog::storage::layout::{DRAFT, LOG, OFFSET_INDEX};
+use futures_lite::FutureExt;
 use futures_util::future::join_all;
 use kafka_protocol::ResponseError::OffsetOutOfRange;
 use kafka_protocol::messages::create_topics_request::CreatableTopicConfig;
 
 use super::{RUNS_A_SEED, Stage, excused, for_each_seed};
 use crate::client::{Client, EARLIEST, Failure, Outcome, TopicKey, create_request};
-use crate::machine::{World, simulate};
+use crate::machine::{Step, World, simulate};
 
 const LONG_MS: i64 = 100_000;
 
@@ -35,6 +36,28 @@ fn compaction_and_retention_delete_only_what_they_may() {
 #[test]
 fn retention_deletes_only_what_it_may() {
     for_each_seed(20..26, |seed| simulate(seed, async |world| play(world, "delete").await));
+}
+
+/// With the writer at rest, nothing else flushes what compaction may have forgotten to.
+#[test]
+fn compaction_survives_a_power_cut_after_any_rename() {
+    let play = async |world: Rc<World>| {
+        let stage = Stage::new(world.clone());
+        stage.broker.start().await.unwrap();
+        let log = Log::create(&stage, "compact").await;
+        for _ in 0..4 {
+            log.write(&stage).await;
+            let cut = async {
+                stage.broker.disk.steps(&[Step::Rename], world.between(1..=5)).await;
+                stage.broker.disk.steps(&Step::ALL, world.between(1..=4)).await;
+            };
+            cut.or(world.sleep(Duration::from_millis(2 * LONG_MS as u64))).await;
+            stage.broker.cut_power();
+            stage.broker.start().await.unwrap();
+            log.check_nothing_has_come_back(&log.read(&stage).await.unwrap());
+        }
+    };
+    (0..60).for_each(|seed| _ = simulate(seed, play));
 }
 
 #[derive(Clone, Debug, PartialEq)]
