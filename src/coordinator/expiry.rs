@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::timers::Timer;
-use super::{Context, Coordinator};
+use super::{Context, Coordinator, Group};
 
 impl Coordinator {
     /// To be called after any change that may let something expire.
@@ -13,7 +13,6 @@ impl Coordinator {
 
     /// Looks again when the next commit is due, so that an idle coordinator sleeps.
     pub(super) fn expire(&mut self, context: &Context<'_>) {
-        self.expiry_timer = None;
         let (now_ms, retention) = (context.wall_clock_ms, self.config.offsets_retention);
         let (mut expired, mut next_ms) = (Vec::new(), None::<i64>);
         for (id, group) in &self.groups {
@@ -33,16 +32,16 @@ impl Coordinator {
         for (id, topic, partition) in expired {
             self.delete_commit(&id, &topic, partition, context);
         }
-        let bare =
-            self.groups.iter().filter(|(_, it)| it.offsets.is_empty() && it.membership.is_empty());
-        for (id, deserted) in
-            bare.map(|(id, it)| (id.clone(), it.membership.is_deserted())).collect::<Vec<_>>()
-        {
-            match deserted {
+        let is_bare = |group: &Group| group.offsets.is_empty() && group.membership.is_empty();
+        let bare = self.groups.iter().filter(|(_, group)| is_bare(group));
+        for id in bare.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            match self.groups[&id].membership.is_deserted() {
                 true => self.remove_group(&id, context),
-                false => self.expire_soon(context),
+                false => next_ms = Some(now_ms),
             }
         }
+        // Not before now, or the deletions above would ask for another look.
+        self.expiry_timer = None;
         if let Some(next_ms) = next_ms {
             self.expire_within(
                 Duration::from_millis(next_ms.abs_diff(now_ms)).min(retention),

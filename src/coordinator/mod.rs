@@ -172,3 +172,6 @@ fn owned(text: &str) -> StrBytes {
 pub fn code<T>(outcome: &Result<T, ResponseError>) -> i16 {
     outcome.as_ref().err().map_or(0, ResponseError::code)
 }
+
+#[cfg(test)]
+mod tests;

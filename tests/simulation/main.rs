@@ -9,6 +9,7 @@
 
 mod broker;
 mod client;
+mod group_client;
 mod machine;
 mod model;
 mod scenarios;

@@ -101,9 +101,7 @@ impl<R: Runtime> Shard<R> {
 
     /// Returns once this shard's coordinators have loaded, and what that wrote is committed.
     pub(super) async fn settle_coordinators(&self) {
-        for host in self.hosts() {
-            host.settled().await;
-        }
+        join_all(self.hosts().iter().map(Host::settled)).await;
     }
 
     /// Starts a coordinator for each leadership that `image` gives this shard, and discards the others.

@@ -5,6 +5,8 @@ mod crashes;
 mod damage;
 mod directories;
 mod fixture;
+mod group_versions;
+mod groups;
 mod random;
 mod versions;
 mod waiting;

@@ -17,6 +17,7 @@ use uuid::Uuid;
 
 use super::admin;
 use super::fixture::{FIRST_TIMESTAMP, Fixture, TOPIC, with_broker};
+use super::group_versions;
 use crate::broker::{HOST, PORT};
 use crate::client::{
     Client, EARLIEST, LATEST, TopicKey, create_request, delete_records_request, fetch_topic,
@@ -60,6 +61,16 @@ fn every_advertised_version_of_every_api_is_answered() {
                         admin::describe_partitions(it, client, version).await
                     }
                     ApiKey::DescribeCluster => describe_cluster(client, version).await,
+                    ApiKey::OffsetCommit => group_versions::commit(it, client, version).await,
+                    ApiKey::OffsetFetch => group_versions::fetch(it, client, version).await,
+                    ApiKey::OffsetDelete => group_versions::delete_offsets(it, client).await,
+                    ApiKey::JoinGroup => group_versions::join(client, version).await,
+                    ApiKey::SyncGroup => group_versions::sync(client, version).await,
+                    ApiKey::Heartbeat => group_versions::heartbeat(client, version).await,
+                    ApiKey::LeaveGroup => group_versions::leave(client, version).await,
+                    ApiKey::ListGroups => group_versions::list(client, version).await,
+                    ApiKey::DescribeGroups => group_versions::describe(client, version).await,
+                    ApiKey::DeleteGroups => group_versions::delete(it, client, version).await,
                     _ => panic!("{key:?} is advertised, so it needs a check here"),
                 }
             }
