@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
-use kafka_protocol::messages::TopicName;
+use kafka_protocol::messages::{GroupId, TopicName};
 use regex::Regex;
 use serde::Serialize;
 
@@ -119,6 +119,10 @@ pub fn key_value(text: &str) -> Result<(String, String), &'static str> {
 
 pub fn topic_name(text: &str) -> Result<TopicName, Infallible> {
     Ok(TopicName(text.to_owned().into()))
+}
+
+pub fn group_id(text: &str) -> Result<GroupId, Infallible> {
+    Ok(GroupId(text.to_owned().into()))
 }
 
 /// A regular expression that a topic's whole name must match.

@@ -4,14 +4,18 @@
 //! pipe ends it quietly; `println!` would panic.
 
 mod bench;
+mod configs;
 mod consume;
+mod delete_records;
 mod dump_log;
 pub mod flags;
+mod groups;
 mod install_tools;
 mod offsets;
 mod produce;
 mod properties;
 mod serve;
+mod signals;
 mod spelling;
 mod stop;
 mod topics;
@@ -43,6 +47,12 @@ enum Command {
     Consume(consume::Args),
     /// Look up partitions' offsets
     Offsets(offsets::Args),
+    /// List, describe, rewind or delete consumer groups
+    Groups(groups::Args),
+    /// Show or change the settings of topics and brokers
+    Configs(configs::Args),
+    /// Delete partitions' oldest records
+    DeleteRecords(delete_records::Args),
     /// Print the batches, records and indexes in a partition's files
     DumpLog(dump_log::Args),
     /// Measure the throughput and latency of any Kafka broker
@@ -59,6 +69,9 @@ const SCRIPTS: &[(&str, &str)] = &[
     ("kafka-console-producer", "produce"),
     ("kafka-console-consumer", "consume"),
     ("kafka-get-offsets", "offsets"),
+    ("kafka-consumer-groups", "groups"),
+    ("kafka-configs", "configs"),
+    ("kafka-delete-records", "delete-records"),
     ("kafka-dump-log", "dump-log"),
 ];
 
@@ -71,6 +84,9 @@ impl Command {
             Command::Produce(args) => produce::run(args),
             Command::Consume(args) => consume::run(args),
             Command::Offsets(args) => offsets::run(args),
+            Command::Groups(args) => groups::run(args),
+            Command::Configs(args) => configs::run(args),
+            Command::DeleteRecords(args) => delete_records::run(args),
             Command::DumpLog(args) => dump_log::run(args),
             Command::Bench(args) => bench::run(args),
             Command::InstallTools(args) => install_tools::run(args),
@@ -89,6 +105,11 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// For a command that has reported its own failures.
+fn exit_code(succeeded: bool) -> ExitCode {
+    if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// Reports a problem on standard error. If that is closed, there is nobody left to tell.

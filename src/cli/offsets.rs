@@ -8,8 +8,8 @@ use regex::Regex;
 use serde::Serialize;
 
 use super::flags::{ClientFlags, Format, topic_filter};
-use super::warn;
-use crate::client::{self, Cluster, FoundOffsets, Isolation, OffsetQuery, Topic, TopicPartition};
+use super::{exit_code, warn};
+use crate::client::{self, Cluster, FoundOffsets, OffsetQuery, Topic, TopicPartition};
 use crate::ids::Offset;
 
 #[derive(clap::Args)]
@@ -67,28 +67,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         rows.iter()
             .try_for_each(|row| writeln!(out, "{}:{}:{}", row.topic, row.partition, row.offset))
     })?;
-    Ok(if found.values().all(Result::is_ok) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(exit_code(found.values().all(Result::is_ok)))
 }
 
-/// Retries the partitions that fail, and at the deadline returns what it has.
 async fn look_up(args: &Args) -> anyhow::Result<FoundOffsets> {
     let cluster = Cluster::connect(args.client.options()?).await?;
-    let retries = cluster.retries();
-    let mut found = FoundOffsets::new();
-    loop {
-        let metadata = cluster.retry(|| cluster.metadata(None, false)).await?;
-        let mut missing: Vec<_> = metadata.topics.iter().flat_map(|it| args.select(it)).collect();
-        found.retain(|_, offset| offset.is_ok());
-        missing.retain(|partition| !found.contains_key(partition));
-        let isolation = Isolation::ReadUncommitted;
-        found.extend(cluster.list_offsets(&metadata, missing, args.time, isolation).await);
-
-        let mut errors = found.values().filter_map(|offset| offset.as_ref().err());
-        match errors.find(|error| error.is_retriable()) {
-            Some(error) if retries.pause(error.clone()).await.is_ok() => {}
-            _ => return Ok(found),
-        }
-    }
+    let topics = cluster.retry(|| cluster.metadata(None, false)).await?.topics;
+    Ok(cluster.offsets(topics.iter().flat_map(|topic| args.select(topic)), args.time).await?)
 }
 
 impl Args {

@@ -1,34 +1,24 @@
 //! Changes topics, and reads what Metadata does not say about them.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::delete_records_request::{
+    DeleteRecordsPartition, DeleteRecordsTopic,
+};
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
-use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_topic_partitions_request::{Cursor, TopicRequest};
 use kafka_protocol::messages::{
-    CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest,
+    CreatePartitionsRequest, CreateTopicsRequest, DeleteRecordsRequest, DeleteTopicsRequest,
     DescribeTopicPartitionsRequest, ListPartitionReassignmentsRequest, TopicName,
 };
-use tokio::time::{sleep, timeout};
 
-use super::cluster::METADATA_LAG;
+use super::cluster::wait_until_visible;
 use super::metadata::broker_ids;
-use super::{Cluster, Result, Topic, TopicPartition, check};
-use crate::ids::BrokerId;
-
-const TOPIC_RESOURCE: i8 = 2;
-const DEFAULT_SOURCE: i8 = 5;
-
-pub struct Setting {
-    /// A secret has none.
-    pub value: Option<String>,
-    /// Whether neither the topic nor the broker sets it.
-    pub is_default: bool,
-}
+use super::{Answers, Cluster, Connection, Result, Topic, TopicPartition, by_topic, check};
+use crate::ids::{BrokerId, Offset};
 
 /// The replicas that a partition is gaining and losing.
 #[derive(Default)]
@@ -56,7 +46,7 @@ impl Cluster {
             results.iter().try_for_each(|it| check(it.error_code, it.error_message.as_ref()))
         })
         .await?;
-        self.wait_until_visible(&names, |topic| topic.check().is_ok()).await;
+        self.await_metadata(&names, |topic| topic.check().is_ok()).await;
         Ok(())
     }
 
@@ -71,7 +61,7 @@ impl Cluster {
             results.iter().try_for_each(|it| check(it.error_code, it.error_message.as_ref()))
         })
         .await?;
-        self.wait_until_visible(&names, |topic| topic.partitions.len() >= count).await;
+        self.await_metadata(&names, |topic| topic.partitions.len() >= count).await;
         Ok(())
     }
 
@@ -92,46 +82,47 @@ impl Cluster {
             results.iter().try_for_each(|it| check(it.error_code, it.error_message.as_ref()))
         })
         .await?;
-        self.wait_until_visible(names, |topic| topic.partitions.is_empty()).await;
+        self.await_metadata(names, |topic| topic.partitions.is_empty()).await;
         Ok(())
     }
 
-    /// Gives a change a moment to reach the metadata, so that a script's next command finds it.
-    /// The change has been made, whatever comes of this.
-    async fn wait_until_visible(&self, names: &[TopicName], shows_change: impl Fn(&Topic) -> bool) {
-        let wait = async {
-            while let Ok(metadata) = self.metadata(Some(names), false).await
-                && !metadata.topics.iter().all(&shows_change)
-            {
-                sleep(Duration::from_millis(10)).await;
-            }
-        };
-        let _ = timeout(METADATA_LAG, wait).await;
+    async fn await_metadata(&self, names: &[TopicName], shows_change: impl Fn(&Topic) -> bool) {
+        wait_until_visible(async || {
+            Ok(self.metadata(Some(names), false).await?.topics.iter().all(&shows_change))
+        })
+        .await;
     }
 
-    /// Every setting of each topic.
-    pub async fn topic_settings(
+    /// Deletes each partition's records before an offset, or all for -1, with retries. The answer
+    /// is where each partition now begins.
+    pub async fn delete_records(
         &self,
-        names: &[TopicName],
-    ) -> Result<BTreeMap<TopicName, BTreeMap<String, Setting>>> {
-        let resources = names.iter().map(|name| {
-            DescribeConfigsResource::default()
-                .with_resource_type(TOPIC_RESOURCE)
-                .with_resource_name(name.0.clone())
-                .with_configuration_keys(None)
-        });
-        let request = DescribeConfigsRequest::default().with_resources(resources.collect());
-        let mut found = BTreeMap::new();
-        for topic in self.any_broker().await?.send(&request).await?.results {
-            check(topic.error_code, topic.error_message.as_ref())?;
-            let settings = topic.configs.into_iter().map(|entry| {
-                let value = entry.value.map(|value| value.to_string());
-                let is_default = entry.config_source == DEFAULT_SOURCE;
-                (entry.name.to_string(), Setting { value, is_default })
+        before: &BTreeMap<TopicPartition, Offset>,
+    ) -> Result<Answers<Offset>> {
+        let ask = async |leader: Connection, partitions: &[TopicPartition]| {
+            let partitions = partitions.iter().map(|key @ (topic, index)| {
+                let partition = DeleteRecordsPartition::default().with_partition_index(*index);
+                (topic.clone(), partition.with_offset(before[key].0))
             });
-            found.insert(TopicName(topic.resource_name), settings.collect());
-        }
-        Ok(found)
+            let topics = by_topic(partitions).map(|(name, partitions)| {
+                DeleteRecordsTopic::default().with_name(name).with_partitions(partitions)
+            });
+            let request = DeleteRecordsRequest::default()
+                .with_topics(topics.collect())
+                .with_timeout_ms(self.options().request_timeout_ms());
+            let mut starts = Answers::new();
+            for topic in leader.send(&request).await?.topics {
+                for answer in topic.partitions {
+                    let start = check(answer.error_code, None).map(|()| answer.low_watermark);
+                    starts.insert((topic.name.clone(), answer.partition_index), start.map(Offset));
+                }
+            }
+            Ok(starts)
+        };
+        self.retry_each(before.keys().cloned().collect(), async |metadata, partitions| {
+            self.ask_leaders(metadata, partitions, &ask).await
+        })
+        .await
     }
 
     /// The reassignments under way; none if the broker cannot or may not tell.

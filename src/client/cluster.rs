@@ -9,13 +9,13 @@ use futures_util::stream::FuturesUnordered;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{MetadataRequest, TopicName};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Address, Connection, Error, Metadata, Options, Result, Topic, check};
 use crate::ids::BrokerId;
 
 /// How long a broker may take to learn of a change that the controller has made.
-pub(super) const METADATA_LAG: Duration = Duration::from_secs(2);
+const METADATA_LAG: Duration = Duration::from_secs(2);
 
 /// Each method makes one attempt unless it says otherwise; [`Cluster::retry`] repeats them.
 pub struct Cluster {
@@ -96,7 +96,10 @@ impl Cluster {
     }
 
     pub async fn broker(&self, broker: BrokerId) -> Result<Connection> {
-        let address = self.address(broker)?;
+        self.connection(self.address(broker)?).await
+    }
+
+    pub(super) async fn connection(&self, address: Address) -> Result<Connection> {
         if let Some(connection) = usable(self.known().connections.get(&address)) {
             return Ok(connection);
         }
@@ -137,6 +140,17 @@ impl Cluster {
     fn known(&self) -> MutexGuard<'_, Known> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Gives a change a moment to reach the brokers, so that a script's next command finds it. The
+/// change has been made, whatever comes of this.
+pub(super) async fn wait_until_visible(shows_change: impl AsyncFn() -> Result<bool>) {
+    let wait = async {
+        while let Ok(false) = shows_change().await {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let _ = timeout(METADATA_LAG, wait).await;
 }
 
 fn usable(connection: Option<&Connection>) -> Option<Connection> {

@@ -30,7 +30,11 @@ struct Call {
     reply: Option<Reply>,
 }
 
-type Reply = oneshot::Sender<Bytes>;
+struct Reply {
+    waiter: oneshot::Sender<Bytes>,
+    /// How long the broker may hold the request back, beyond the request timeout.
+    hold: Duration,
+}
 
 impl Connection {
     pub async fn open(address: &Address, options: &Options) -> Result<Connection> {
@@ -57,6 +61,16 @@ impl Connection {
         self.send_as(request, self.dialect().version::<R>()?).await
     }
 
+    /// As [`Connection::send`], but in no version after `newest`.
+    pub async fn send_up_to<R: Request>(&self, request: &R, newest: i16) -> Result<R::Response> {
+        self.send_as(request, self.dialect().version::<R>()?.min(newest)).await
+    }
+
+    /// As [`Connection::send`], for a request that the broker may `hold` for a long time.
+    pub async fn send_held<R: Request>(&self, request: &R, hold: Duration) -> Result<R::Response> {
+        self.call(request, self.dialect().version::<R>()?, hold).await
+    }
+
     /// Queues `request` at once, so that requests go out in the order of these calls however their
     /// futures are polled.
     pub fn send_as<R: Request>(
@@ -64,8 +78,17 @@ impl Connection {
         request: &R,
         version: i16,
     ) -> impl Future<Output = Result<R::Response>> + use<R> {
-        let (reply, frame) = oneshot::channel();
-        let queued = self.queue(request, version, Some(reply));
+        self.call(request, version, Duration::ZERO)
+    }
+
+    fn call<R: Request>(
+        &self,
+        request: &R,
+        version: i16,
+        hold: Duration,
+    ) -> impl Future<Output = Result<R::Response>> + use<R> {
+        let (waiter, frame) = oneshot::channel();
+        let queued = self.queue(request, version, Some(Reply { waiter, hold }));
         let Connection { calls, shared } = self.clone();
         async move {
             let correlation_id = queued?;
@@ -111,7 +134,7 @@ async fn drive(
     let write = async {
         while let Some(Call { frame, reply }) = calls.recv().await {
             if let Some(reply) = reply {
-                expect.send(reply).expect("the receiver outlives this future");
+                assert!(expect.send(reply).is_ok(), "the receiver outlives this future");
             }
             writer.write(&frame).await?;
         }
@@ -131,10 +154,11 @@ async fn drive(
                     return Err(Error::Malformed { address: address(), reason });
                 }
             };
-            let late = |_| Error::TimedOut { address: address(), after: request_timeout };
-            let frame = timeout(request_timeout, reader.read()).await.map_err(late)??;
+            let after = request_timeout + oldest.as_ref().map_or(Duration::ZERO, |it| it.hold);
+            let late = |_| Error::TimedOut { address: address(), after };
+            let frame = timeout(after, reader.read()).await.map_err(late)??;
             // The caller may have stopped waiting.
-            let _ = oldest.take().map(|reply| reply.send(frame));
+            let _ = oldest.take().map(|reply| reply.waiter.send(frame));
         }
     };
     let outcome = tokio::select! {

@@ -1,17 +1,10 @@
 //! Asks partitions' leaders for offsets by time or position.
 
-use std::collections::BTreeMap;
-
-use futures_util::future::join_all;
-use kafka_protocol::ResponseError;
+use kafka_protocol::messages::ListOffsetsRequest;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
-use kafka_protocol::messages::{ListOffsetsRequest, TopicName};
 
-use super::{Cluster, Error, Metadata, Result, check};
-use crate::ids::{BrokerId, Offset};
-
-/// A partition by its topic's name and its index.
-pub type TopicPartition = (TopicName, i32);
+use super::{Answers, Cluster, Connection, Metadata, Result, TopicPartition, by_topic, check};
+use crate::ids::Offset;
 
 /// Which offset to look up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,9 +40,21 @@ pub enum Isolation {
 }
 
 /// Each partition's offset, `None` where no record fits the query, or its own failure.
-pub type FoundOffsets = BTreeMap<TopicPartition, Result<Option<Offset>>>;
+pub type FoundOffsets = Answers<Option<Offset>>;
 
 impl Cluster {
+    /// Looks offsets up, with retries. Open transactions count as written.
+    pub async fn offsets(
+        &self,
+        partitions: impl IntoIterator<Item = TopicPartition>,
+        query: OffsetQuery,
+    ) -> Result<FoundOffsets> {
+        self.retry_each(partitions.into_iter().collect(), async |metadata, partitions| {
+            self.list_offsets(metadata, partitions, query, Isolation::ReadUncommitted).await
+        })
+        .await
+    }
+
     /// Asks the leaders that `metadata` names, once. The answer has every partition asked for.
     pub async fn list_offsets(
         &self,
@@ -58,50 +63,30 @@ impl Cluster {
         query: OffsetQuery,
         isolation: Isolation,
     ) -> FoundOffsets {
-        let mut found = FoundOffsets::new();
-        let mut by_leader = BTreeMap::<BrokerId, Vec<TopicPartition>>::new();
-        for partition in partitions {
-            match metadata.topic(&partition.0).and_then(|topic| topic.leader(partition.1)) {
-                Ok(leader) => by_leader.entry(leader).or_default().push(partition),
-                Err(error) => drop(found.insert(partition, Err(error))),
-            }
-        }
-        let asked = by_leader.into_iter().map(|(leader, mut partitions)| async move {
-            partitions.sort();
-            let mut answers = self.ask_leader(leader, &partitions, query, isolation).await;
-            partitions.into_iter().map(move |partition| {
-                let unanswered = Err(ResponseError::UnknownTopicOrPartition.into());
-                let answer = match &mut answers {
-                    Ok(answers) => answers.remove(&partition).unwrap_or(unanswered),
-                    Err(error) => Err(Error::clone(error)),
-                };
-                (partition, answer)
-            })
-        });
-        found.extend(join_all(asked).await.into_iter().flatten());
-        found
+        self.ask_leaders(metadata, partitions, async |leader, partitions| {
+            self.ask_leader(leader, partitions, query, isolation).await
+        })
+        .await
     }
 
     async fn ask_leader(
         &self,
-        leader: BrokerId,
+        connection: Connection,
         partitions: &[TopicPartition],
         query: OffsetQuery,
         isolation: Isolation,
     ) -> Result<FoundOffsets> {
-        let connection = self.broker(leader).await?;
         let (timestamp, first_version) = query.on_the_wire();
         if connection.dialect().version::<ListOffsetsRequest>()? < first_version {
             let reason = format!("the broker is too old to look up {query:?}");
             return Err(connection.dialect().unsupported::<ListOffsetsRequest>(reason));
         }
-        let partition = |(_, index): &TopicPartition| {
-            ListOffsetsPartition::default().with_partition_index(*index).with_timestamp(timestamp)
-        };
-        let topics = partitions.chunk_by(|a, b| a.0 == b.0).map(|of_topic| {
-            ListOffsetsTopic::default()
-                .with_name(of_topic[0].0.clone())
-                .with_partitions(of_topic.iter().map(partition).collect())
+        let partitions = partitions.iter().map(|(topic, index)| {
+            let partition = ListOffsetsPartition::default().with_partition_index(*index);
+            (topic.clone(), partition.with_timestamp(timestamp))
+        });
+        let topics = by_topic(partitions).map(|(name, partitions)| {
+            ListOffsetsTopic::default().with_name(name).with_partitions(partitions)
         });
         let request = ListOffsetsRequest::default()
             .with_replica_id((-1).into())

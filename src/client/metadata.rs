@@ -9,7 +9,7 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{self, MetadataResponse, TopicName};
 use uuid::Uuid;
 
-use super::{Address, Error, Result};
+use super::{Address, Error, Result, TopicPartition};
 use crate::ids::{BrokerId, LeaderEpoch, TopicId};
 
 #[derive(Clone, Debug)]
@@ -93,6 +93,10 @@ impl Metadata {
         let place = place.map_err(|_| unavailable(name, ResponseError::UnknownTopicOrPartition))?;
         Ok(&self.topics[place])
     }
+
+    pub fn leader(&self, (name, index): &TopicPartition) -> Result<BrokerId> {
+        self.topic(name)?.leader(*index)
+    }
 }
 
 fn unavailable(topic: &TopicName, code: ResponseError) -> Error {
@@ -110,6 +114,11 @@ impl Topic {
     pub fn check(&self) -> Result<()> {
         let unfinished = self.partitions.is_empty().then_some(ResponseError::LeaderNotAvailable);
         self.error.or(unfinished).map_or(Ok(()), |code| Err(unavailable(&self.name, code)))
+    }
+
+    /// Each of its partitions, by name and index.
+    pub fn keys(&self) -> impl Iterator<Item = TopicPartition> {
+        self.partitions.iter().map(|partition| (self.name.clone(), partition.index))
     }
 
     pub fn leader(&self, index: i32) -> Result<BrokerId> {

@@ -3,7 +3,8 @@
 //!
 //! From the bottom: a [`Link`] is a socket whose API versions have been agreed, a [`Connection`]
 //! pipelines typed requests over one, and a [`Cluster`] finds the right broker and retries.
-//! The [`producer`] and the [`consumer`] stream records through a cluster.
+//! The [`producer`] and the [`consumer`] stream records through a cluster, and a member of a
+//! [`group`] learns which partitions are its to read.
 
 mod address;
 mod admin;
@@ -11,21 +12,26 @@ mod cluster;
 mod connection;
 pub mod consumer;
 mod error;
+pub mod group;
+mod leaders;
 mod link;
 mod list_offsets;
 mod metadata;
 pub mod producer;
+mod settings;
 
 use std::time::Duration;
 
 pub use address::Address;
-pub use admin::{EligibleLeaders, Reassignment, Setting};
+pub use admin::{EligibleLeaders, Reassignment};
 pub use cluster::{Cluster, Retries};
 pub use connection::Connection;
 pub use error::{Error, Result, check};
+pub use leaders::{Answers, TopicPartition, by_topic};
 pub use link::{Dialect, FrameReader, FrameWriter, Link};
-pub use list_offsets::{FoundOffsets, Isolation, OffsetQuery, TopicPartition};
+pub use list_offsets::{FoundOffsets, Isolation, OffsetQuery};
 pub use metadata::{Metadata, Partition, Topic};
+pub use settings::{Resource, Setting, Settings, Source, Synonym};
 
 /// How to reach a cluster, and how long to wait for it.
 #[derive(Clone, Debug)]
@@ -60,8 +66,13 @@ impl Default for Options {
 impl Options {
     /// The request timeout, for the requests that tell it to the broker.
     pub fn request_timeout_ms(&self) -> i32 {
-        self.request_timeout.as_millis().try_into().unwrap_or(i32::MAX)
+        as_millis(self.request_timeout)
     }
+}
+
+/// A time as requests give it.
+fn as_millis(time: Duration) -> i32 {
+    time.as_millis().try_into().unwrap_or(i32::MAX)
 }
 
 /// Runs `work` to its end on this thread.

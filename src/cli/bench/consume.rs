@@ -1,6 +1,7 @@
 //! One fetching connection. It counts records by their batches' headers, and decompresses nothing.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -11,8 +12,9 @@ use rustc_hash::FxHashMap;
 
 use super::plan::{Mode, Plan};
 use super::tally::{Tally, Totals};
-use super::topic::{Layout, Share};
-use crate::client::{Link, Options, check};
+use super::topic::Layout;
+use crate::client::group::Tenure;
+use crate::client::{Address, Link, Options, check};
 use crate::ids::Offset;
 use crate::record::batches;
 
@@ -35,16 +37,19 @@ pub struct Consumer {
     moved: Vec<i32>,
     /// The end of each partition that has not been read to it. `None` follows the producers.
     unread: Option<FxHashMap<i32, Offset>>,
+    /// In a group, whom to tell what has been read.
+    tenure: Option<Arc<Tenure>>,
 }
 
 impl Consumer {
     pub async fn connect(
-        share: Share<'_>,
+        (address, partitions): (&Address, Vec<i32>),
+        tenure: Option<Arc<Tenure>>,
         layout: &Layout,
         plan: &Plan,
         options: &Options,
     ) -> anyhow::Result<Self> {
-        let link = Link::open(share.address, options).await?;
+        let link = Link::open(address, options).await?;
         let topic = FetchTopic::default()
             .with_topic(layout.topic.name.clone())
             .with_topic_id(layout.topic.wire_id());
@@ -54,7 +59,6 @@ impl Consumer {
             .with_max_bytes(MAX_REPLY_BYTES)
             .with_session_epoch(0)
             .with_topics(vec![topic]);
-        let partitions = share.own_partitions();
         let reads_backlog = plan.mode == Mode::Consume;
         let from = if reads_backlog { &layout.starts } else { &layout.ends };
         let ends = partitions.iter().map(|partition| (*partition, layout.ends[partition]));
@@ -69,6 +73,7 @@ impl Consumer {
             partitions,
             moved: Vec::new(),
             unread: reads_backlog.then_some(unread),
+            tenure,
         })
     }
 
@@ -153,6 +158,9 @@ impl Consumer {
         }
         if *position != before {
             self.moved.push(partition);
+            if let Some(tenure) = &self.tenure {
+                tenure.advance((self.request.topics[0].topic.clone(), partition), *position);
+            }
         }
         if let Some(unread) = &mut self.unread
             && unread.get(&partition).is_some_and(|end| *position >= *end)

@@ -3,28 +3,35 @@
 //! The generator may share its cores with the broker, so it is built to cost little: one thread,
 //! requests that are encoded once, and a consumer that reads only the headers of batches.
 
+mod commit;
 mod consume;
+mod groups;
 mod measure;
 mod pace;
+mod pipeline;
 mod plan;
 mod produce;
+mod rebalance;
 mod report;
 mod tally;
 mod topic;
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::rc::Rc;
+use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use anyhow::Context;
+use serde::Serialize;
 use tokio::task::LocalSet;
 
 use super::flags::Servers;
+use super::signals::Signals;
+use super::{exit_code, warn};
 use crate::client::{self, Cluster, Options};
+use groups::Groups;
 use measure::measure;
 use plan::{Mode, Plan};
-use report::Report;
 use topic::{Layout, Target};
 
 #[derive(clap::Args)]
@@ -44,60 +51,50 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let plan = Plan::new(&args.load)?;
     client::block_on(LocalSet::new().run_until(async {
-        let cluster = Rc::new(Cluster::connect(args.servers.apply(Options::default())).await?);
+        let cluster = Arc::new(Cluster::connect(args.servers.apply(Options::default())).await?);
         // From here on a signal must not skip the deletion.
         let mut signals = Signals::catch()?;
         let target = Target::acquire(&cluster, &args.topic, &plan).await?;
-        let report = signals.guard(bench(&cluster, &plan, &target)).await;
-        let outcome = report.and_then(|report| print(&report, args.json));
-        let released = signals.guard(target.release(&cluster)).await;
+        let groups = Groups::default();
+        let outcome = signals.guard(bench(&cluster, &plan, &target, &groups, args.json)).await;
         let leftover = || format!("topic {:?} is left behind", target.name.as_str());
-        match (outcome, released.with_context(leftover)) {
-            (Err(failure), Err(leftover)) => Err(anyhow!("{failure:#}; {leftover:#}")),
-            (outcome, released) => released.and(outcome),
-        }
+        let releases = [
+            signals.guard(groups.release(&cluster)).await,
+            signals.guard(target.release(&cluster)).await.with_context(leftover),
+        ];
+        let leftovers: Vec<_> = releases.into_iter().filter_map(Result::err).collect();
+        leftovers.iter().for_each(|leftover| warn(&format!("{leftover:#}")));
+        Ok(exit_code(outcome? && leftovers.is_empty()))
     }))
 }
 
-async fn bench(cluster: &Rc<Cluster>, plan: &Plan, target: &Target) -> anyhow::Result<Report> {
+/// Prints the result, and returns whether the run was free of errors.
+async fn bench(
+    cluster: &Arc<Cluster>,
+    plan: &Plan,
+    target: &Target,
+    groups: &Groups,
+    json: bool,
+) -> anyhow::Result<bool> {
     let fills = plan.mode == Mode::Consume && target.is_new;
     if fills {
         let layout = Layout::await_leaders(cluster, &target.name).await?;
-        let filled = measure(cluster, &plan.filling(), layout).await?;
+        let filled = measure(cluster, groups, &plan.filling(), layout).await?;
         anyhow::ensure!(filled.errors.is_empty(), "cannot fill the topic: {}", filled.errors);
     }
     let layout = Layout::await_leaders(cluster, &target.name).await?;
-    let mut report = measure(cluster, plan, layout).await?;
+    if plan.mode == Mode::Rebalance {
+        let report = rebalance::measure(cluster, groups, plan, &layout.topic).await?;
+        return print(&report, json).map(|()| true);
+    }
+    let mut report = measure(cluster, groups, plan, layout).await?;
     if fills {
         report.warnings.push("the records had just been written, so they may have been cached");
     }
-    Ok(report)
+    print(&report, json).map(|()| report.errors.is_empty())
 }
 
-fn print(report: &Report, json: bool) -> anyhow::Result<ExitCode> {
+fn print(report: &(impl Serialize + Display), json: bool) -> anyhow::Result<()> {
     let text = if json { serde_json::to_string_pretty(report)? } else { report.to_string() };
-    writeln!(io::stdout(), "{}", text.trim_end())?;
-    Ok(if report.errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-/// Ctrl-C and SIGTERM.
-struct Signals([Signal; 2]);
-
-impl Signals {
-    fn catch() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
-    }
-
-    /// Runs `work` unless a signal comes first.
-    async fn guard<T>(
-        &mut self,
-        work: impl Future<Output = anyhow::Result<T>>,
-    ) -> anyhow::Result<T> {
-        let [interrupt, terminate] = &mut self.0;
-        tokio::select! {
-            outcome = work => outcome,
-            _ = interrupt.recv() => Err(anyhow!("interrupted")),
-            _ = terminate.recv() => Err(anyhow!("terminated")),
-        }
-    }
+    Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
 }

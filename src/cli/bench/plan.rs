@@ -36,7 +36,7 @@ pub struct Flags {
     /// End after this many records, rounded up to whole requests
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     records: Option<u64>,
-    /// Records to produce a second, in all [default: as many as the broker takes]
+    /// Records to produce, or commits to make, a second, in all [default: as many as the broker takes]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     rate: Option<u64>,
     /// Partitions of the topic, if it is created [default: 16]
@@ -45,10 +45,20 @@ pub struct Flags {
     /// Connections, shared out over the leaders, of which each gets one at least [default: 4]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000))]
     connections: Option<u32>,
-    /// Connections that fetch [default: --connections, but end to end at most 4]
+    /// Connections that fetch, or a group's members [default: --connections, but end to end at most 4]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000))]
     consumers: Option<u32>,
-    /// Unanswered Produce requests on a connection [default: 5]
+    /// Make the consumers a group, which divides the partitions and commits
+    #[arg(long)]
+    group: bool,
+    /// How often a group's members commit
+    #[arg(long, value_name = "MS", default_value_t = 1000, requires = "group")]
+    commit_ms: u32,
+    /// How often a group's members heartbeat, which is how they learn of a rebalance
+    #[arg(long, value_name = "MS", default_value_t = 100)]
+    #[arg(value_parser = value_parser!(u32).range(1..=5000))]
+    heartbeat_ms: u32,
+    /// Unanswered requests on a connection [default: 5]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000))]
     in_flight: Option<u32>,
     /// Partitions in a Produce request, with one batch each [default: 1]
@@ -95,6 +105,10 @@ pub enum Workload {
     Lone,
     /// Fetches bulk's data from the start, on 4 connections
     ColdRead,
+    /// 64 connections, each with a group of its own; a request commits one partition's offset
+    Commits,
+    /// 500 members, each on its own connection, join one group on 1,000 partitions
+    Rebalance,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize)]
@@ -106,6 +120,20 @@ pub enum Mode {
     Consume,
     /// From a request to a consumer's having its records
     EndToEnd,
+    /// From the commit of an offset to its acknowledgement
+    Commit,
+    /// From the last member's joining a group until it is stable
+    Rebalance,
+}
+
+impl Mode {
+    pub fn produces(self) -> bool {
+        matches!(self, Mode::Produce | Mode::EndToEnd)
+    }
+
+    pub fn consumes(self) -> bool {
+        matches!(self, Mode::Consume | Mode::EndToEnd)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -138,6 +166,9 @@ pub struct Plan {
     pub partitions: u32,
     pub connections: u32,
     pub consumers: u32,
+    pub group: bool,
+    pub commit_ms: u32,
+    pub heartbeat_ms: u32,
     pub in_flight: u32,
     pub partitions_per_request: u32,
     pub batch_records: u32,
@@ -161,16 +192,19 @@ impl Plan {
                 None => (16, 4, 5, 1, 16, 100),
                 Some(Workload::Bulk | Workload::ColdRead) => (16, 4, 5, 1, 256, 1024),
                 Some(Workload::Keyed) => (1000, 32, 5, 16, 1, 1024),
-                Some(Workload::Tiny) => (16, 64, 5, 1, 1, 100),
+                Some(Workload::Tiny | Workload::Commits) => (16, 64, 5, 1, 1, 100),
+                Some(Workload::Rebalance) => (1000, 500, 5, 1, 16, 100),
                 Some(Workload::Lone) => (1, 1, 1, 1, 1, 1024),
             };
         let mode = flags.mode.unwrap_or(match flags.workload {
             Some(Workload::ColdRead) => Mode::Consume,
+            Some(Workload::Commits) => Mode::Commit,
+            Some(Workload::Rebalance) => Mode::Rebalance,
             _ => Mode::Produce,
         });
         let is_timed = mode != Mode::Consume && flags.records.is_none();
         let connections = flags.connections.unwrap_or(connections);
-        let consumers = if mode == Mode::Consume { connections } else { connections.min(4) };
+        let consumers = if mode == Mode::EndToEnd { connections.min(4) } else { connections };
         let plan = Self {
             workload: flags.workload,
             mode,
@@ -181,6 +215,9 @@ impl Plan {
             partitions: flags.partitions.unwrap_or(partitions),
             connections,
             consumers: flags.consumers.unwrap_or(consumers),
+            group: flags.group,
+            commit_ms: flags.commit_ms,
+            heartbeat_ms: flags.heartbeat_ms,
             in_flight: flags.in_flight.unwrap_or(in_flight),
             partitions_per_request: flags.partitions_per_request.unwrap_or(per_request),
             batch_records: flags.batch_records.unwrap_or(batch_records),
@@ -190,6 +227,11 @@ impl Plan {
             acks: flags.acks,
             fetch_size: flags.fetch_size,
         };
+        ensure!(
+            mode != Mode::Rebalance
+                || (flags.duration.or(flags.warmup), flags.records.or(flags.rate)) == (None, None),
+            "a rebalance is timed once; leave out --duration, --warmup, --records and --rate"
+        );
         plan.check().map(|()| plan)
     }
 
@@ -201,6 +243,7 @@ impl Plan {
             warmup: Duration::ZERO,
             records: self.records.or(Some(FILL_BYTES / self.record_bytes())),
             acks: Acks::All,
+            group: false,
             ..self.clone()
         }
     }
@@ -223,6 +266,10 @@ impl Plan {
         ensure!(
             self.mode != Mode::EndToEnd || self.acks != Acks::None,
             "--mode end-to-end finds records by their acknowledged offsets; use --acks 1 or all"
+        );
+        ensure!(
+            self.mode.consumes() || !self.group,
+            "--group is for consumers; use it with --mode consume or end-to-end"
         );
         let request_bytes = self.request_records().saturating_mul(self.record_bytes());
         ensure!(
@@ -273,6 +320,8 @@ mod tests {
             ("--duration nan", "number of seconds"),
             ("--warmup 1e99", "number of seconds"),
             ("--mode consume --rate 5", "--rate"),
+            ("--group", "--mode consume"),
+            ("--workload rebalance --duration 5", "timed once"),
             ("--mode end-to-end --acks 0", "--acks"),
             ("--record-size 4000000000 --batch-records 4000000000", "--record-size"),
             ("--workload bulk --connections 10000", "--connections"),

@@ -19,6 +19,8 @@ pub struct Report {
     figures: Figures,
     /// End to end, those of the producers.
     produce: Option<Figures>,
+    /// With groups, how far their offsets have moved in all, as read back from the broker.
+    pub committed: Option<i64>,
     /// What the generator itself used while it measured.
     cpu_seconds: f64,
     pub errors: Errors,
@@ -97,7 +99,7 @@ impl Report {
             warnings.push("the set rate was not reached");
         }
         let (figures, produce) = match settings.mode {
-            Mode::Produce => (produced, None),
+            Mode::Produce | Mode::Commit | Mode::Rebalance => (produced, None),
             Mode::Consume => (consumed, None),
             Mode::EndToEnd => (consumed, Some(produced)),
         };
@@ -109,6 +111,7 @@ impl Report {
             seconds,
             figures,
             produce,
+            committed: None,
             cpu_seconds,
             errors,
             warnings,
@@ -118,10 +121,18 @@ impl Report {
     fn write_settings(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let plan = &self.settings;
         writeln!(f, "Topic      {}, partitions {}", self.topic, plan.partitions)?;
-        if plan.mode != Mode::Consume {
-            let pace = plan.rate.map(|rate| format!("{} records/s", HumanCount(rate)));
+        let pace = plan.rate.map(|rate| format!("{} {}/s", HumanCount(rate), self.unit()));
+        let pace = pace.as_deref().unwrap_or("closed loop");
+        if plan.mode == Mode::Commit {
+            let Plan { connections, in_flight, .. } = plan;
+            writeln!(
+                f,
+                "Groups     {connections}, a connection each, in flight {in_flight}, {pace}"
+            )?;
+        }
+        if plan.mode.produces() {
             write!(f, "Producers  connections {}, in flight {}", plan.connections, plan.in_flight)?;
-            writeln!(f, ", acks {}, {}", plan.acks, pace.as_deref().unwrap_or("closed loop"))?;
+            writeln!(f, ", acks {}, {pace}", plan.acks)?;
             write!(
                 f,
                 "Request    partitions {}",
@@ -130,21 +141,29 @@ impl Report {
             write!(f, ", batch {} x {} bytes", plan.batch_records, plan.record_size)?;
             writeln!(f, ", codec {}", plan.codec)?;
         }
-        if plan.mode != Mode::Produce {
+        if plan.mode.consumes() {
+            let kind = if plan.group { "members" } else { "connections" };
+            writeln!(f, "Consumers  {kind} {}, fetch size {}", plan.consumers, plan.fetch_size)?;
+        }
+        if plan.group {
             writeln!(
                 f,
-                "Consumers  connections {}, fetch size {}",
-                plan.consumers, plan.fetch_size
+                "Group      commit {} ms, heartbeat {} ms",
+                plan.commit_ms, plan.heartbeat_ms
             )?;
         }
         Ok(())
+    }
+
+    fn unit(&self) -> &'static str {
+        if self.settings.mode == Mode::Commit { "commits" } else { "records" }
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.write_settings(f)?;
-        write!(f, "\n{:>22}", "records/s")?;
+        write!(f, "\n{:>22}", format!("{}/s", self.unit()))?;
         for title in ["MiB/s", "p50 ms", "p90 ms", "p99 ms", "p99.9 ms", "max ms"] {
             write!(f, " {title:>9}")?;
         }
@@ -156,10 +175,14 @@ impl fmt::Display for Report {
             Mode::Produce => "produce",
             Mode::Consume => "consume",
             Mode::EndToEnd => "end to end",
+            Mode::Commit | Mode::Rebalance => "commit",
         };
         self.figures.write_row(f, name)?;
         let (records, cpu) = (HumanCount(self.figures.records), self.cpu_seconds);
-        writeln!(f, "\nMeasured   {records} records in {:.2} s", self.seconds)?;
+        writeln!(f, "\nMeasured   {records} {} in {:.2} s", self.unit(), self.seconds)?;
+        if let Some(committed) = self.committed {
+            writeln!(f, "Committed  offsets have moved by {committed}")?;
+        }
         writeln!(f, "Generator  {cpu:.2} s of CPU, {:.0}% of a core", 100.0 * cpu / self.seconds)?;
         writeln!(f, "Errors     {}", self.errors)?;
         self.warnings.iter().try_for_each(|warning| writeln!(f, "Warning    {warning}"))

@@ -1,17 +1,16 @@
 //! The topic under test: creating and deleting it, and sharing its partitions among connections.
 
 use std::collections::BTreeMap;
+use std::slice;
 
 use anyhow::{Context, bail, ensure};
 use clap::value_parser;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
-use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
-use kafka_protocol::messages::{CreateTopicsRequest, DeleteTopicsRequest, TopicName};
-use uuid::Uuid;
+use kafka_protocol::messages::{CreateTopicsRequest, TopicName};
 
 use super::plan::{Mode, Plan};
-use crate::client::{self, Address, Cluster, Isolation, Metadata, OffsetQuery, Topic, check};
+use crate::client::{self, Address, Cluster, Isolation, Metadata, OffsetQuery, Topic};
 use crate::ids::Offset;
 
 #[derive(clap::Args)]
@@ -45,8 +44,6 @@ pub struct Target {
     pub name: TopicName,
     /// Whether this run created it.
     pub is_new: bool,
-    /// Nil unless the broker told it on creation.
-    id: Uuid,
     keep: bool,
 }
 
@@ -64,19 +61,19 @@ impl Target {
                     metadata.topic(&name)?.check()?;
                 }
                 ensure!(
-                    plan.mode == Mode::Consume || flags.write_existing,
+                    !plan.mode.produces() || flags.write_existing,
                     "topic {text:?} exists; name another, or pass --write-existing to add test \
                      records to it"
                 );
-                return Ok(Self { name, is_new: false, id: Uuid::nil(), keep: true });
+                return Ok(Self { name, is_new: false, keep: true });
             }
             if plan.mode == Mode::Consume {
                 bail!("topic {text:?} does not exist; without --topic, one is filled for reading");
             }
         }
         let created = create(cluster, &name, flags, plan).await;
-        let id = created.with_context(|| format!("cannot create topic {text:?}"))?;
-        Ok(Self { name, is_new: true, id, keep: flags.keep_topic })
+        created.with_context(|| format!("cannot create topic {text:?}"))?;
+        Ok(Self { name, is_new: true, keep: flags.keep_topic })
     }
 
     /// Deletes the topic, unless it is to be kept.
@@ -84,46 +81,24 @@ impl Target {
         if self.keep {
             return Ok(());
         }
-        let controller = cluster.controller().await?;
-        let request =
-            DeleteTopicsRequest::default().with_timeout_ms(cluster.options().request_timeout_ms());
-        let request = if controller.dialect().version::<DeleteTopicsRequest>()? < 6 {
-            request.with_topic_names(vec![self.name.clone()])
-        } else {
-            // The id spares a topic that someone has since created under the same name.
-            let name = self.id.is_nil().then(|| self.name.clone());
-            request.with_topics(vec![
-                DeleteTopicState::default().with_name(name).with_topic_id(self.id),
-            ])
-        };
-        let reply = controller.send(&request).await?;
-        let answer = reply.responses.first().context("the broker's reply names no topic")?;
-        Ok(check(answer.error_code, answer.error_message.as_ref())?)
+        Ok(cluster.delete_topics(slice::from_ref(&self.name)).await?)
     }
 }
 
-/// Tries once: after a lost reply, a topic that exists might be someone else's.
 async fn create(
     cluster: &Cluster,
     name: &TopicName,
     flags: &Flags,
     plan: &Plan,
-) -> anyhow::Result<Uuid> {
-    let controller = cluster.retry(|| cluster.controller()).await?;
-    let has_defaults = controller.dialect().version::<CreateTopicsRequest>()? >= 4;
+) -> client::Result<()> {
+    let has_defaults = cluster.any_broker().await?.dialect().version::<CreateTopicsRequest>()? >= 4;
     let replicas = flags.replication_factor.unwrap_or(if has_defaults { -1 } else { 1 });
     let topic = CreatableTopic::default()
         .with_name(name.clone())
         .with_num_partitions(plan.partitions as i32)
         .with_replication_factor(replicas)
         .with_configs(flags.config.clone());
-    let request = CreateTopicsRequest::default()
-        .with_timeout_ms(cluster.options().request_timeout_ms())
-        .with_topics(vec![topic]);
-    let reply = controller.send(&request).await?;
-    let answer = reply.topics.first().context("the broker's reply names no topic")?;
-    check(answer.error_code, answer.error_message.as_ref())?;
-    Ok(answer.topic_id)
+    cluster.create_topic(topic).await
 }
 
 /// Where a topic's partitions are, and which offsets they held before the run.
@@ -149,7 +124,7 @@ impl Layout {
     /// Waits until every partition has a leader that answers for it.
     pub async fn await_leaders(cluster: &Cluster, name: &TopicName) -> anyhow::Result<Self> {
         let attempt = || async {
-            let metadata = cluster.metadata(Some(std::slice::from_ref(name)), false).await?;
+            let metadata = cluster.metadata(Some(slice::from_ref(name)), false).await?;
             let topic = metadata.topic(name)?.clone();
             topic.check()?;
             let mut led = BTreeMap::<_, Vec<i32>>::new();
@@ -173,6 +148,12 @@ impl Layout {
         let ends = offsets(cluster, &self.metadata, &self.topic, OffsetQuery::Latest).await?;
         let grown = std::iter::zip(ends.values(), self.ends.values());
         Ok(grown.map(|(&now, &before)| (now - before).max(0) as u64).sum())
+    }
+
+    /// Each leader's address, with those of its partitions that are `wanted`.
+    pub fn by_leader(&self, wanted: impl Fn(i32) -> bool) -> Vec<(&Address, Vec<i32>)> {
+        let among = |led: &[i32]| led.iter().copied().filter(|&index| wanted(index)).collect();
+        self.leaders.iter().map(|(address, led)| (address, among(led))).collect()
     }
 
     /// Shares `connections` out over the leaders, of which each gets one at least.
@@ -214,8 +195,8 @@ async fn offsets(
     topic: &Topic,
     query: OffsetQuery,
 ) -> client::Result<BTreeMap<i32, Offset>> {
-    let partitions = topic.partitions.iter().map(|partition| (topic.name.clone(), partition.index));
-    let found = cluster.list_offsets(metadata, partitions, query, Isolation::ReadUncommitted).await;
+    let found =
+        cluster.list_offsets(metadata, topic.keys(), query, Isolation::ReadUncommitted).await;
     found.into_iter().map(|((_, index), offset)| Ok((index, offset?.unwrap_or_default()))).collect()
 }
 

@@ -2,32 +2,32 @@
 
 mod formatter;
 mod printer;
+mod relay;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ArgGroup;
 use kafka_protocol::messages::TopicName;
 use regex::Regex;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep_until, timeout};
 
 use self::formatter::Formatter;
 use self::printer::Printer;
-use super::flags::{ClientFlags, key_value, topic_name, whole_name};
+use self::relay::Relay;
+use super::flags::{ClientFlags, group_id, key_value, topic_name, whole_name};
 use super::properties::Properties;
 use super::warn;
-use crate::client::consumer::{Consumer, ConsumerOptions, FetchOptions, Position, Subscription};
+use crate::client::consumer::{
+    Consumer, ConsumerOptions, FetchOptions, Position, Subscriber, Subscription,
+};
+use crate::client::group::MemberOptions;
 use crate::client::{self, Cluster, Isolation};
 use crate::ids::Offset;
-
-/// How long an interrupted consumer waits for a reader to take the lines under way.
-const STOP_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(
@@ -42,6 +42,9 @@ pub struct Args {
     /// Read every topic that matches, now or later
     #[arg(long, alias = "whitelist", group = "topics", value_name = "REGEX", value_parser = whole_name)]
     include: Option<Regex>,
+    /// Share the topics with a consumer group, and go on from where it has got to
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
     /// Read only this partition
     #[arg(long, value_name = "N", conflicts_with = "include")]
     partition: Option<i32>,
@@ -79,8 +82,6 @@ pub struct Args {
     /// Skip a record that its deserializer cannot read
     #[arg(long)]
     skip_message_on_error: bool,
-    #[arg(long, hide = true)]
-    group: Option<String>,
     #[command(flatten)]
     client: ClientFlags,
 }
@@ -105,74 +106,38 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let printer = Printer::new(formatter, args.skip_message_on_error, limit)?;
     let written = printer.written();
 
-    let (connection, options) = args.options()?;
+    let (connection, options, membership) = args.options()?;
     let subscription = match (args.include, args.topic.unwrap_or_default(), args.partition) {
         (Some(pattern), ..) => Subscription::Matching(pattern),
-        (None, topic, Some(index)) => Subscription::Partition(topic, index),
+        (None, topic, Some(index)) => Subscription::Partition((topic, index)),
         (None, topic, None) => Subscription::Topic(topic),
     };
     client::block_on(async {
-        let cluster = Cluster::connect(connection).await?;
-        relay(Consumer::new(cluster, subscription, options, warn), printer, patience).await
+        let cluster = Arc::new(Cluster::connect(connection).await?);
+        let relay = Relay::new(patience)?;
+        match membership {
+            Some(membership) => {
+                let subscriber = Subscriber::new(cluster, subscription, options, membership, warn);
+                relay.in_group(subscriber, printer).await
+            }
+            None => relay.alone(Consumer::new(cluster, subscription, options, warn), printer).await,
+        }
     })?;
     writeln!(io::stderr(), "Processed a total of {} messages", written.load(Ordering::Relaxed))?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Prints until the limit, a signal, or `patience` without a record. Printing has its own thread,
-/// so that the next fetch and a signal get through while it waits for a slow reader.
-async fn relay(
-    mut consumer: Consumer,
-    mut printer: Printer,
-    patience: Option<Duration>,
-) -> Result<()> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut stop = std::pin::pin!(futures_lite::future::or(interrupt.recv(), terminate.recv()));
-    let mut last_record_at = Instant::now();
-    while !printer.is_done() {
-        let idle = async {
-            match patience {
-                Some(patience) => sleep_until(last_record_at + patience).await,
-                None => std::future::pending().await,
-            }
-        };
-        let fetched = tokio::select! {
-            biased;
-            _ = &mut stop => break,
-            fetched = consumer.poll() => fetched?,
-            () = idle => return match consumer.problem() {
-                Some(problem) => Err(problem.clone()).context("--timeout-ms has passed"),
-                None => Ok(()),
-            },
-        };
-        let count = printer.count();
-        let mut printing = spawn_blocking(move || printer.print(&fetched).map(|()| printer));
-        printer = tokio::select! {
-            printed = &mut printing => printed??,
-            _ = &mut stop => {
-                let _ = timeout(STOP_GRACE, printing).await;
-                break;
-            }
-        };
-        if printer.count() > count {
-            last_record_at = Instant::now();
-        }
-    }
-    Ok(())
-}
-
 impl Args {
-    fn options(&self) -> Result<(client::Options, ConsumerOptions)> {
+    fn options(&self) -> Result<(client::Options, ConsumerOptions, Option<MemberOptions>)> {
         let mut given = self.client.properties()?;
         given.set("isolation.level", self.isolation_level.as_ref());
         given.set("group.id", self.group.as_ref());
         let connection = self.client.take_options(&mut given)?;
-        given.allow_only(
-            "group.id",
-            &[],
-            "this command cannot join a consumer group; leave it out",
-        )?;
+        let membership = membership(&mut given)?;
+        ensure!(
+            membership.is_none() || self.partition.is_none(),
+            "a consumer group chooses the partitions; leave out --partition or the group"
+        );
 
         let (earliest, latest) = (Some(Position::Earliest), Some(Position::Latest));
         let resets = [("earliest", earliest), ("latest", latest), ("none", None)];
@@ -203,6 +168,33 @@ impl Args {
                 .unwrap_or(Duration::from_secs(5)),
         };
         given.finish();
-        Ok((connection, options))
+        Ok((connection, options, membership))
     }
+}
+
+/// Takes the properties of a group's member, if there is a group.
+fn membership(given: &mut Properties) -> Result<Option<MemberOptions>> {
+    let Some(group) = given.take_text("group.id") else { return Ok(None) };
+    ensure!(!group.trim().is_empty(), "the group's name is empty");
+    let range = ["range", "org.apache.kafka.clients.consumer.RangeAssignor"];
+    given.allow_only("partition.assignment.strategy", &range, "the only assignor is range")?;
+    given.allow_only("group.protocol", &["classic"], "the only protocol is classic")?;
+    let commits = given.take_switch("enable.auto.commit")?.unwrap_or(true);
+    let instance_id = given.take_text("group.instance.id").map(|id| id.trim().to_owned().into());
+    let mut time = |name, default_s| -> Result<Duration> {
+        Ok(given.take_millis(name)?.unwrap_or(Duration::from_secs(default_s)))
+    };
+    let options = MemberOptions {
+        group: group_id(group.trim())?,
+        instance_id,
+        session_timeout: time("session.timeout.ms", 45)?,
+        rebalance_timeout: time("max.poll.interval.ms", 300)?,
+        heartbeat_interval: time("heartbeat.interval.ms", 3)?,
+        commit_interval: Some(time("auto.commit.interval.ms", 5)?).filter(|_| commits),
+    };
+    ensure!(
+        options.heartbeat_interval < options.session_timeout,
+        "heartbeat.interval.ms must be less than session.timeout.ms"
+    );
+    Ok(Some(options))
 }

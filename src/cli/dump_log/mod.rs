@@ -11,6 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 
+use super::exit_code;
 use crate::ids::Offset;
 use log::Decoder;
 use output::Output;
@@ -61,7 +62,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         output.begin(path)?;
         dump(path, &args, &mut output).with_context(|| path.display().to_string())?;
     }
-    Ok(if output.finish()? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(exit_code(output.finish()?))
 }
 
 fn dump(path: &Path, args: &Args, output: &mut Output) -> anyhow::Result<()> {

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::only_with;
 use crate::cli::flags::Format;
-use crate::client::{self, Cluster, Metadata};
+use crate::client::{self, Cluster, Metadata, Source};
 use crate::ids::BrokerId;
 
 #[derive(clap::Args)]
@@ -107,9 +107,11 @@ pub async fn gather(
             partition_count: partitions.len(),
             replication_factor: partitions.first().map_or(0, |first| first.replication_factor()),
             min_isr: min_isr.and_then(|count| count.parse().ok()).unwrap_or(1),
-            configs: (settings.into_iter().filter(|(_, setting)| !setting.is_default))
-                .map(|(name, setting)| (name, setting.value))
-                .collect(),
+            configs: (settings
+                .into_iter()
+                .filter(|(_, setting)| setting.source != Source::DEFAULT))
+            .map(|(name, setting)| (name, setting.value))
+            .collect(),
             partitions,
         });
     }

@@ -9,7 +9,7 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
 use crate::client::metadata::limit_version;
-use crate::client::{Cluster, Isolation, Result, TopicPartition, check};
+use crate::client::{Cluster, Isolation, Result, TopicPartition, as_millis, check};
 use crate::ids::{BrokerId, Offset, TopicId};
 
 #[derive(Clone, Copy)]
@@ -82,7 +82,7 @@ async fn send(
         .with_isolation_level(options.isolation as i8)
         .with_min_bytes(options.min_bytes)
         .with_max_bytes(options.max_bytes)
-        .with_max_wait_ms(max_wait.as_millis().try_into().unwrap_or(i32::MAX))
+        .with_max_wait_ms(as_millis(max_wait))
         .with_topics(shuffled(topics));
 
     let broker = cluster.broker(leader).await?;

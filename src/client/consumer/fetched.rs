@@ -37,7 +37,7 @@ impl Fetched {
     }
 
     /// Where the next fetch begins.
-    pub(super) fn next_offset(&self) -> Offset {
+    pub fn next_offset(&self) -> Offset {
         batches(&self.records).last().map_or(self.from, |batch| batch.header().next_offset())
     }
 

@@ -1,33 +1,27 @@
-//! Reads partitions from their leaders, outside any group, and waits out outages.
+//! Reads partitions from their leaders, and waits out outages. A [`Subscriber`] does so in a group.
 
 mod fetch;
 mod fetched;
+mod subscriber;
+mod subscription;
+mod trouble;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::TopicName;
-use regex::Regex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 pub use self::fetch::FetchOptions;
 use self::fetch::{Answer, Wanted, fetch};
 pub use self::fetched::{Fetched, Unreadable};
+pub use self::subscriber::Subscriber;
+pub use self::subscription::Subscription;
+use self::trouble::Trouble;
 use super::{Cluster, Error, Metadata, OffsetQuery, Result, TopicPartition};
 use crate::ids::{BrokerId, Offset, TopicId};
-
-/// Trouble that passes sooner than this, such as an election, is not worth a warning.
-const QUIET_TROUBLE: Duration = Duration::from_secs(2);
-
-pub enum Subscription {
-    Topic(TopicName),
-    Partition(TopicName, i32),
-    /// The topics that match, except for internal ones.
-    Matching(Regex),
-}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Position {
@@ -37,6 +31,7 @@ pub enum Position {
     Latest,
 }
 
+#[derive(Clone, Copy)]
 pub struct ConsumerOptions {
     pub start: Position,
     /// Where to go on from an offset that is out of range. Without it, that is an error.
@@ -67,19 +62,18 @@ pub struct Consumer {
     busy: BTreeSet<BrokerId>,
     /// The partitions that have failed since the last refresh, and are left alone until the next.
     resting: BTreeSet<TopicPartition>,
-    /// When the present trouble began, and whether it has been reported.
-    trouble: Option<(Instant, bool)>,
+    trouble: Option<Trouble>,
 }
 
 impl Consumer {
     pub fn new(
-        cluster: Cluster,
+        cluster: Arc<Cluster>,
         subscription: Subscription,
         options: ConsumerOptions,
         warn: fn(&str),
     ) -> Consumer {
         Consumer {
-            cluster: Arc::new(cluster),
+            cluster,
             subscription,
             options,
             warn,
@@ -135,55 +129,34 @@ impl Consumer {
         self.look_up(Position::Earliest, OffsetQuery::Earliest).await?;
         self.look_up(Position::Latest, OffsetQuery::Latest).await?;
 
-        let problem = self.problem().cloned();
-        self.trouble = problem.map(|problem| {
-            let (since, is_reported) = self.trouble.unwrap_or((Instant::now(), false));
-            let is_due = since.elapsed() >= QUIET_TROUBLE;
-            if is_due && !is_reported {
-                (self.warn)(&format!("still trying: {problem}"));
-            }
-            (since, is_due)
-        });
+        match self.problem().cloned() {
+            Some(it) => self.trouble.get_or_insert_with(Trouble::begin).goes_on(&it, self.warn),
+            None => self.trouble = None,
+        }
         Ok(())
     }
 
     /// Brings the cursors into line with the cluster's topics.
     async fn find_partitions(&mut self) -> Result<()> {
-        let (names, only_index) = match &self.subscription {
-            Subscription::Topic(name) => (Some(std::slice::from_ref(name)), None),
-            Subscription::Partition(name, index) => {
-                (Some(std::slice::from_ref(name)), Some(*index))
-            }
-            Subscription::Matching(_) => (None, None),
-        };
         // A topic that is deleted while it is read stays deleted.
         let create = self.options.create_topic && self.cursors.is_empty();
-        let mut metadata = self.cluster.metadata(names, create).await?;
-        if let Subscription::Matching(pattern) = &self.subscription {
-            metadata.topics.retain(|topic| !topic.is_internal && pattern.is_match(&topic.name));
-        }
+        let metadata = self.subscription.metadata(&self.cluster, create).await?;
         // All that a later partition holds has been written since the start.
         let position = match self.options.start {
             Position::Latest if self.metadata.is_some() => Position::Earliest,
             start => start,
         };
         for topic in &metadata.topics {
-            let indexes = topic.partitions.iter().map(|partition| partition.index);
-            for index in indexes.filter(|&index| only_index.is_none_or(|only| only == index)) {
+            for partition in topic.keys().filter(|it| self.subscription.includes(it)) {
                 let new = Cursor { topic_id: topic.id, position, error: None };
-                let cursor = self.cursors.entry((topic.name.clone(), index)).or_insert(new);
+                let cursor = self.cursors.entry(partition).or_insert(new);
                 if cursor.topic_id.zip(topic.id).is_some_and(|(old, new)| old != new) {
                     cursor.position = Position::Earliest;
                 }
                 cursor.topic_id = topic.id;
             }
         }
-        let metadata = self.metadata.insert(metadata);
-        match &self.subscription {
-            Subscription::Topic(name) => metadata.topic(name)?.check(),
-            Subscription::Partition(name, index) => metadata.topic(name)?.leader(*index).map(drop),
-            Subscription::Matching(_) => Ok(()),
-        }
+        self.subscription.check(self.metadata.insert(metadata))
     }
 
     async fn look_up(&mut self, wanted: Position, query: OffsetQuery) -> Result<()> {
@@ -194,7 +167,13 @@ impl Consumer {
             self.cluster.list_offsets(metadata, waiting, query, self.options.fetch.isolation);
         for (partition, offset) in found.await {
             match offset.and_then(|offset| Ok(offset.ok_or(ResponseError::OffsetNotAvailable)?)) {
-                Ok(offset) => self.advance(&partition, Position::At(offset)),
+                Ok(offset) => {
+                    self.advance(&partition, Position::At(offset));
+                    // The next owner must begin here too, even if no record comes before then.
+                    if let Subscription::Assigned(tenure) = &self.subscription {
+                        tenure.advance(partition, offset);
+                    }
+                }
                 Err(error) => self.rest(partition, error)?,
             }
         }
