@@ -23,7 +23,7 @@ use kafka_protocol::protocol::StrBytes;
 pub use classic::Joiner;
 pub use effects::{Answer, Effects, Promise};
 pub use offsets::{Codes, TopicCommits};
-pub use records::Commit;
+pub use records::{Commit, Record, Snapshot, StoredMember};
 
 use crate::config::GroupConfig;
 use crate::metadata::ClusterImage;
@@ -31,7 +31,6 @@ use crate::record::Batch;
 use classic::ClassicGroup;
 use effects::Output;
 use offsets::Offsets;
-use records::{Record, Snapshot};
 use timers::{Timer, TimerKey, Timers};
 use wire::MAX_STRING_BYTES;
 

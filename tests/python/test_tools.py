@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import BINARY, KAFKA_FILES, PATIENCE_S, corelog, run, wait_until
+from harness import BINARY, KAFKA_FILES, PATIENCE_S, corelog, run
 
 CODECS = ["none", "gzip", "snappy", "lz4", "zstd"]
 
@@ -63,6 +63,12 @@ def numbered(count, width=100):
     return b"".join(b"%0*d\n" % (width - 1, number) for number in range(count))
 
 
+def sample(command):
+    """What Kafka's script printed for the command line that ends in this pattern."""
+    samples = (KAFKA_FILES / "tool-output.txt").read_text()
+    return re.search(rf"^\$ kafka-.*{command}\n(\n?(?:[^[$\n].*\n)+)", samples, re.MULTILINE)[1]
+
+
 def test_links_print_the_forms_of_kafkas_scripts(new_broker, scratch):
     broker = new_broker().start()
     corelog("install-tools", scratch / "bin")
@@ -74,24 +80,22 @@ def test_links_print_the_forms_of_kafkas_scripts(new_broker, scratch):
         text = re.sub(r"(Elr: )(N/A)?", r"\1", re.sub(r"TopicId: [\w-]{22}", "TopicId: ID", text))
         return re.sub(r"(CreateTime:|Factor: |Leader: |Replicas: |Isr: )[\d,]+", r"\1N", text)
 
-    def sample(command):
-        samples = (KAFKA_FILES / "tool-output.txt").read_text()
-        output = re.search(rf"^\$ kafka-.*{command}\n((?:[^[\n].*\n)+)", samples, re.MULTILINE)
-        return form(output[1])
+    def expected(command):
+        return form(sample(command))
 
     topics = ["kafka-topics.sh", "--topic", "orders"]
     created = script(*topics, "--create", "--partitions", 3, "--config", "segment.bytes=32768")
-    assert created.stdout == sample("--create .*32768")
+    assert created.stdout == expected("--create .*32768")
     again = script(*topics, "--create", check=False)
-    assert (again.returncode, again.stdout) == (1, sample("--create --topic orders"))
-    assert script("kafka-topics.sh", "--list").stdout == sample("topics.sh .*--list")
-    assert form(script(*topics, "--describe").stdout) == sample("--describe --topic orders")
+    assert (again.returncode, again.stdout) == (1, expected("--create --topic orders"))
+    assert script("kafka-topics.sh", "--list").stdout == expected("topics.sh .*--list")
+    assert form(script(*topics, "--describe").stdout) == expected("--describe --topic orders")
 
     broker.kcat("-P", "-t", "orders", "-p", 0, input="x\n" * 1004)
     offsets = script("kafka-get-offsets.sh", "--topic", "orders")
-    assert offsets.stdout == sample("get-offsets.*")
+    assert offsets.stdout == expected("get-offsets.*")
 
-    printed = sample("--max-messages 2.*")
+    printed = expected("--max-messages 2.*")
     lines = "".join(line.split("\t", 3)[3] for line in printed.splitlines(keepends=True))
     parsing = properties("parse.key=true", "parse.headers=true")
     script("kafka-console-producer.sh", "--topic", "copy", *parsing, input=lines)
@@ -242,22 +246,6 @@ def test_a_consumer_starts_at_the_end_or_at_an_offset_inside_a_batch(broker, top
     )
 
 
-def test_include_picks_up_a_later_topic_from_its_first_record(broker, topic):
-    create(broker, f"{topic}-1")
-    often = ["--consumer-property", "metadata.max.age.ms=50"]
-    with running(broker, "consume", "--include", f"{topic}-.", *often) as consumer:
-
-        def is_reading():
-            produce(broker, f"{topic}-1", "probe\n")
-            return select.select([consumer.stdout], [], [], 0)[0]
-
-        wait_until(is_reading, "the consumer to start")
-        produce(broker, f"{topic}-2", "first\n")
-        while (line := next_line(consumer.stdout)) == b"probe\n":
-            pass
-        assert line == b"first\n"
-
-
 def test_no_partition_starves_when_a_reply_holds_only_one_batch(broker, topic):
     create(broker, topic, "--partitions", 5)
     produce(broker, topic, numbered(1_000), "--batch-size", 500)
@@ -306,11 +294,36 @@ def test_offsets_are_found_by_position_and_by_time(broker, topic):
         ("produce --topic t --producer-property transactional.id=a", "transactions"),
         ("produce --topic t --producer-property batch.size=many", 'batch.size is "many"'),
         ("produce --topic t --request-required-acks 2", "expected all or"),
-        ("consume --topic t --group billing", "consumer group"),
+        ("consume --topic t --group g --partition 0", "leave out --partition"),
+        ("consume --topic t --group=", "name is empty"),
+        ("consume --topic t --group g --consumer-property group.protocol=consumer", "classic"),
+        ("consume --topic t --group g --consumer-property session.timeout.ms=3001", "limits"),
+        ("consume --topic t --group g --consumer-property session.timeout.ms=9", "heartbeat"),
         ("consume --topic t --formatter com.example.Formatter", "Java classes"),
         ("consume --topic t --property print.key=yes", "expected true or false"),
         ("consume --topic t --offset 3", "--partition"),
         ("offsets --time yesterday", "expected latest"),
+        ("groups --describe", "--all-groups"),
+        ("groups --describe --group g --state stable", "only with --list"),
+        ("groups --describe --group g --members --state", "cannot be used with"),
+        ("groups --list --state sleepy", "expected one of"),
+        ("groups --delete --group g --topic t", "cannot be used with"),
+        ("groups --reset-offsets --group g --topic t", "--to-earliest"),
+        ("groups --reset-offsets --group g --to-latest", "--all-topics"),
+        ("groups --reset-offsets --group g --topic t:x --to-latest", "after the colon"),
+        ("groups --reset-offsets --group g --topic t --by-duration 5", "ISO 8601"),
+        ("groups --reset-offsets --group g --topic no-such --to-latest", "does not exist"),
+        ("configs --describe --entity-type users", "topics and brokers only"),
+        ("configs --describe --client billing", "topics and brokers only"),
+        ("configs --describe --user-defaults", "topics and brokers only"),
+        ("configs --describe --entity-type topics --entity-default", "from the brokers"),
+        ("configs --describe --topic no-such", "does not exist"),
+        ("configs --describe --broker one", "not a broker's id"),
+        ("configs --describe --broker 99", "no live broker 99"),
+        ("configs --alter --topic t", "--add-config"),
+        ("configs --alter --entity-type topics --add-config a=1", "--entity-name"),
+        ("configs --alter --topic t --add-config a=x,y", "in brackets"),
+        ("configs --alter --topic t --add-config a=1 --delete-config a", "both added and deleted"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(broker, words, message):

@@ -14,7 +14,8 @@ from test_tools import consume, create, next_line, numbered, produce, running, s
 
 PRODUCE, API_VERSIONS, UNSUPPORTED_VERSION = 0, 18, 35
 # The newest version of each API, by its key, that the commands use and Kafka 2.1 has.
-KAFKA_2_1 = {0: 7, 1: 10, 2: 4, 3: 7, 18: 2, 19: 3, 20: 3, 22: 1, 32: 2, 37: 1}
+KAFKA_2_1 = {0: 7, 1: 10, 2: 4, 3: 7, 18: 2, 19: 3, 20: 3, 21: 1, 22: 1, 32: 2, 37: 1}
+KAFKA_2_1 |= {8: 6, 9: 5, 10: 2, 11: 3, 12: 2, 13: 2, 14: 2, 15: 2, 16: 2, 42: 1}
 IMPATIENT = ["--command-property", "default.api.timeout.ms=0"]
 
 
@@ -122,8 +123,12 @@ def test_the_commands_work_with_the_versions_of_kafka_2_1(new_broker, topic):
         assert "too old" in tool(old, "offsets", "--time", "max-timestamp", check=False).stderr
         described = tool(old, "topics", "--describe").stdout
         assert described.startswith(f"Topic: {topic}\tPartitionCount: 1\t")
+        assert consume(old, topic, 1, "--group", "billing") == "a\n"
+        lag = tool(old, "groups", "--describe", "--all-groups").stdout.splitlines()[-1]
+        assert lag.split() == ["billing", topic, "0", "1", "2", "1", "-", "-", "-"]
+        tool(old, "groups", "--delete", "--group", "billing")
         tool(old, "topics", "--delete", "--topic", topic)
-        assert tool(old, "topics", "--list").stdout == "\n"
+        assert tool(old, "topics", "--list", "--exclude-internal").stdout == "\n"
 
 
 def test_lost_acknowledgements_double_and_reorder_nothing(new_broker, topic):

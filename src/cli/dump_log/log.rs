@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::output::{Line, Output};
 use super::segment::Segment;
-use super::{Args, base_offset};
+use super::{Args, base_offset, groups};
 use crate::ids::{LeaderEpoch, Offset, ProducerId};
 use crate::record::{Batch, BatchHeader, Record, TimestampType};
 
@@ -68,7 +68,9 @@ pub fn dump(path: &Path, args: &Args, output: &mut Output) -> anyhow::Result<()>
 
 impl Args {
     fn prints_data(&self) -> bool {
-        self.print_data_log || self.key_decoder_class.or(self.value_decoder_class).is_some()
+        self.print_data_log
+            || self.offsets_decoder
+            || self.key_decoder_class.or(self.value_decoder_class).is_some()
     }
 }
 
@@ -230,6 +232,11 @@ impl<'a> RecordLine<'a> {
         });
         if !args.prints_data() || batch.is_control() {
             return Ok(Self { metadata, data: None });
+        }
+        if args.offsets_decoder {
+            let (key, payload) = groups::decode(&record)?;
+            let data = Data { key: Some(key.into()), payload: payload.map(Cow::from) };
+            return Ok(Self { metadata, data: Some(data) });
         }
         let decode = |field: Option<&'a [u8]>, decoder: Option<Decoder>| {
             field.map(|bytes| decoder.unwrap_or(Decoder::String).decode(bytes)).transpose()

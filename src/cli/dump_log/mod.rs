@@ -1,5 +1,6 @@
 //! `corelog dump-log`: prints a partition's files, as kafka-dump-log.sh does.
 
+mod groups;
 mod indexes;
 mod log;
 mod output;
@@ -39,6 +40,9 @@ pub struct Args {
     /// The same for values
     #[arg(long, value_name = "CLASS")]
     value_decoder_class: Option<Decoder>,
+    /// Print the records of __consumer_offsets as commits and groups; implies --print-data-log
+    #[arg(long, conflicts_with_all = ["key_decoder_class", "value_decoder_class"])]
+    offsets_decoder: bool,
     /// Print only the batches that end within this many bytes of a log
     #[arg(long, value_name = "BYTES")]
     max_bytes: Option<u64>,

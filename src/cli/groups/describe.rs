@@ -249,11 +249,11 @@ impl Group {
 }
 
 impl Member {
-    /// As in `orders(0,1), payments(0)`.
+    /// As in `(0,1), (0)` for two topics, which Kafka's script does not name.
     fn assignment_text(&self) -> String {
-        let topics = self.assignment.iter().map(|(topic, indexes)| {
+        let topics = self.assignment.values().map(|indexes| {
             let indexes: Vec<_> = indexes.iter().map(i32::to_string).collect();
-            format!("{topic}({})", indexes.join(","))
+            format!("({})", indexes.join(","))
         });
         let topics: Vec<_> = topics.collect();
         if topics.is_empty() { MISSING.to_owned() } else { topics.join(", ") }

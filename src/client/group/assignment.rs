@@ -57,9 +57,15 @@ fn encode(message: &impl Encodable) -> Result<Bytes> {
     Ok(bytes.freeze())
 }
 
-fn decode<T: Decodable>(mut bytes: Bytes) -> Result<T> {
-    let _version = bytes.try_get_i16()?;
-    T::decode(&mut bytes, VERSION)
+fn decode<T: Decodable>(bytes: Bytes) -> Result<T> {
+    decode_versioned(bytes, VERSION).map(|(message, _)| message)
+}
+
+/// Reads a subscription or an assignment in its own version or, if that is later, in `newest`.
+/// Also returns which that was.
+pub fn decode_versioned<T: Decodable>(mut bytes: Bytes, newest: i16) -> Result<(T, i16)> {
+    let version = bytes.try_get_i16()?.min(newest);
+    Ok((T::decode(&mut bytes, version)?, version))
 }
 
 /// Cuts each topic into one run of partitions for each of its subscribers. The first ones get one

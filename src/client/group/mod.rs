@@ -8,6 +8,7 @@ mod member;
 mod tenure;
 
 pub use admin::{Description, Listing, MemberDescription};
+pub use assignment::{PROTOCOL_TYPE, decode_versioned};
 pub use coordinator::{Coordinator, Offsets, commit_request, commit_version};
 pub use member::{Member, MemberOptions};
 pub use tenure::Tenure;
