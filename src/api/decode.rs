@@ -27,7 +27,14 @@ impl Decoder {
     }
 
     pub fn read<T: Decodable>(&mut self, version: i16) -> Result<T, Hangup> {
-        T::decode(self, version).map_err(|error| {
+        self.read_with(|decoder| T::decode(decoder, version))
+    }
+
+    pub fn read_with<T>(
+        &mut self,
+        decode: impl FnOnce(&mut Self) -> anyhow::Result<T>,
+    ) -> Result<T, Hangup> {
+        decode(self).map_err(|error| {
             let limit = self.max_fields;
             let cause = format!("{error:#}");
             Hangup(format!(

@@ -23,7 +23,10 @@ pub async fn handle<R: Runtime>(
     Ok(Reply::later(async move { call.frame(&respond(&call, request).await) }))
 }
 
-async fn respond<R: Runtime>(call: &Call<R>, request: ListOffsetsRequest) -> ListOffsetsResponse {
+pub async fn respond<R: Runtime>(
+    call: &Call<R>,
+    request: ListOffsetsRequest,
+) -> ListOffsetsResponse {
     let (shard, image) = (call.shard(), call.shard().image());
     let mut mentions = FxHashMap::<_, usize>::default();
     for topic in &request.topics {

@@ -31,10 +31,12 @@ mod join_group;
 mod leave_group;
 mod list_groups;
 mod list_offsets;
+mod list_offsets_v0;
 mod metadata;
 mod offset_commit;
 mod offset_delete;
 mod offset_fetch;
+mod offset_for_leader_epoch;
 mod produce;
 mod resource;
 mod sync_group;
@@ -59,6 +61,7 @@ macro_rules! apis {
 
         async fn handle<R: Runtime>(key: ApiKey, call: Call<R>, body: Bytes) -> Result<Reply, Hangup> {
             match key {
+                ApiKey::ListOffsets if call.version == 0 => list_offsets_v0::handle(call, body),
                 $(ApiKey::$key if $versions.contains(&call.version) => {
                     let request = Decoder::new(body, $max_fields).decode(call.version)?;
                     $handler::handle(call, request).await
@@ -76,7 +79,7 @@ macro_rules! apis {
 apis! {
     Produce 3..=13, produce, 1_000_000;
     Fetch 4..=18, fetch, 2_000_000;
-    ListOffsets 1..=10, list_offsets, 1_000_000;
+    ListOffsets 0..=10, list_offsets, 1_000_000;
     Metadata 0..=13, metadata, 500_000;
     OffsetCommit 2..=10, offset_commit, 1_000_000;
     OffsetFetch 1..=10, offset_fetch, 500_000;
@@ -94,6 +97,7 @@ apis! {
     DeleteTopics 1..=6, delete_topics, 200_000;
     DeleteRecords 0..=2, delete_records, 500_000;
     InitProducerId 0..=5, init_producer_id, 100;
+    OffsetForLeaderEpoch 2..=4, offset_for_leader_epoch, 1_000_000;
     DescribeConfigs 1..=4, describe_configs, 50_000;
     AlterConfigs 0..=2, alter_configs, 200_000;
     DescribeLogDirs 1..=5, describe_log_dirs, 1_000_000;

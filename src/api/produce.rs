@@ -20,7 +20,7 @@ use crate::record::{self, BatchHeader, Codec, Rejection, TimestampType};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 use crate::shard::{Append, ByShard, answered};
-use crate::transport::{Frame, PREFIX_BYTES};
+use crate::transport::Frame;
 
 /// They carry the old record formats, and are refused. They are advertised all the same, because
 /// older librdkafka stops compressing when they are not.
@@ -206,23 +206,20 @@ pub fn refuse_legacy<R: Runtime>(call: &Call<R>, body: &[u8]) -> Result<Reply, H
     if request.acks == 0 {
         return Err(Hangup(format!("Produce version {} is too old", call.version)));
     }
-    let mut frame = vec![0; PREFIX_BYTES];
-    frame.put_i32(call.correlation_id);
-    frame.put_i32(request.topic_data.len() as i32);
+    let mut reply = Vec::new();
+    reply.put_i32(request.topic_data.len() as i32);
     for topic in &request.topic_data {
-        frame.put_i16(topic.name.len() as i16);
-        frame.put_slice(topic.name.as_bytes());
-        frame.put_i32(topic.partition_data.len() as i32);
+        reply.put_i16(topic.name.len() as i16);
+        reply.put_slice(topic.name.as_bytes());
+        reply.put_i32(topic.partition_data.len() as i32);
         for partition in &topic.partition_data {
-            frame.put_i32(partition.index);
-            frame.put_i16(ResponseError::UnsupportedVersion.code());
+            reply.put_i32(partition.index);
+            reply.put_i16(ResponseError::UnsupportedVersion.code());
             // The offset, and in version 2 the timestamp, are -1.
-            frame.put_bytes(0xff, if call.version == 2 { 16 } else { 8 });
+            reply.put_bytes(0xff, if call.version == 2 { 16 } else { 8 });
         }
     }
     let throttle_time_bytes = if call.version == 0 { 0 } else { 4 };
-    frame.put_bytes(0, throttle_time_bytes);
-    let length = (frame.len() - PREFIX_BYTES) as i32;
-    frame[..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
-    Ok(Reply::Now(Frame::from([Bytes::from(frame)])))
+    reply.put_bytes(0, throttle_time_bytes);
+    Ok(Reply::Now(call.legacy_frame(&reply)))
 }

@@ -39,6 +39,23 @@ impl<R: Runtime> Shard<R> {
         found.map_err(read_error)
     }
 
+    /// The last epoch up to `wanted`, and where it ends. An epoch that has not begun has no end.
+    pub fn find_epoch_end(
+        &self,
+        id: PartitionId,
+        known: Option<LeaderEpoch>,
+        wanted: LeaderEpoch,
+    ) -> Result<Option<(LeaderEpoch, Offset)>, ResponseError> {
+        let partition = self.partition(id)?;
+        partition.check_read(known)?;
+        let current = partition.leader_epoch.get();
+        Ok((LeaderEpoch(0)..=current).contains(&wanted).then(|| {
+            let (last_written, end) = partition.log.epoch_end(wanted);
+            // The current epoch counts even before its first batch.
+            (last_written.filter(|_| wanted < current).unwrap_or(wanted), end)
+        }))
+    }
+
     /// Deletes the records below `start`, or all that are committed. Returns the log's start.
     pub async fn delete_records(
         &self,

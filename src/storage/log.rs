@@ -192,6 +192,14 @@ impl Log {
         self.state.borrow().flushed
     }
 
+    /// The last epoch up to `epoch` that has batches here, and the offset that follows them.
+    pub fn epoch_end(&self, epoch: LeaderEpoch) -> (Option<LeaderEpoch>, Offset) {
+        let summary = &self.state.borrow().summary;
+        let (up_to, later) =
+            summary.epochs.split_at(summary.epochs.partition_point(|it| it.0 <= epoch));
+        (up_to.last().map(|it| it.0), later.first().map_or(summary.end, |it| it.1))
+    }
+
     /// The epoch in which the record at `offset` was appended, if it has been.
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         let summary = &self.state.borrow().summary;

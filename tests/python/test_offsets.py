@@ -64,3 +64,44 @@ def test_lookups_cope_with_times_that_go_backwards_over_segments_and_restarts(ne
         end()
         broker.start()
         check()
+
+
+def test_version_0_lists_one_offset_or_none(client, topic):
+    client.create(topic, 4)
+    now = now_ms()
+    for index in range(4):
+        client.append(topic, batch(b"a", b"b", b"c", timestamps=[now, now + 1, now + 2]), index)
+    times = enumerate([EARLIEST, LATEST, now + 1, now + 3, LATEST])
+    wanted = [dict(partition_index=i, timestamp=time, max_num_offsets=1) for i, time in times]
+    reply = client.ask(
+        "ListOffsets", 0, replica_id=-1, topics=[dict(name=topic, partitions=wanted)]
+    )
+    assert [(it.error_code, it.old_style_offsets) for it in reply.topics[0].partitions] == [
+        *[(Error.NONE, offsets) for offsets in ([0], [3], [1], [])],
+        (Error.UNKNOWN_TOPIC_OR_PARTITION, []),
+    ]
+
+
+def test_an_epoch_ends_where_the_next_one_with_records_begins(new_broker, topic):
+    broker = new_broker().start()
+    with Connection(broker) as client:
+        client.create(topic)
+    # Each start begins an epoch. Of 0 to 4, only 1 and 3 get records.
+    for count in (2, 0, 3, 0):
+        broker.kill()
+        with Connection(broker.start()) as client:
+            for _ in range(count):
+                client.append(topic, batch(b"a"))
+
+    def end(epoch, known=4, partition=0):
+        wanted = dict(partition=partition, current_leader_epoch=known, leader_epoch=epoch)
+        topics = [dict(topic=topic, partitions=[wanted])]
+        [found] = client.ask("OffsetForLeaderEpoch", 4, topics=topics).topics[0].partitions
+        return found.error_code or (found.leader_epoch, found.end_offset)
+
+    with Connection(broker) as client:
+        assert [end(epoch) for epoch in range(5)] == [(0, 0), (1, 2), (1, 2), (3, 5), (4, 5)]
+        assert end(-1) == end(5) == (-1, -1)
+        assert end(1, known=3) == Error.FENCED_LEADER_EPOCH
+        assert end(1, known=5) == Error.UNKNOWN_LEADER_EPOCH
+        assert end(1, partition=1) == Error.UNKNOWN_TOPIC_OR_PARTITION

@@ -7,10 +7,11 @@ use kafka_protocol::ResponseError::{
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::offset_for_leader_epoch_request::OffsetForLeaderTopic;
 use kafka_protocol::messages::{
     ApiKey, ApiVersionsRequest, ApiVersionsResponse, DeleteTopicsRequest, DescribeClusterRequest,
     DescribeConfigsRequest, FetchRequest, FindCoordinatorRequest, InitProducerIdRequest,
-    MetadataRequest, ProduceRequest,
+    ListOffsetsRequest, MetadataRequest, OffsetForLeaderEpochRequest, ProduceRequest,
 };
 use kafka_protocol::protocol::{Decodable, Encodable};
 use uuid::Uuid;
@@ -45,7 +46,9 @@ fn every_advertised_version_of_every_api_is_answered() {
                     ApiKey::Produce if version < 3 => legacy_produce(it, client, version).await,
                     ApiKey::Produce => produce(it, client, version).await,
                     ApiKey::Fetch => fetch(it, client, version).await,
+                    ApiKey::ListOffsets if version == 0 => list_offsets_v0(it, client).await,
                     ApiKey::ListOffsets => list_offsets(it, client, version).await,
+                    ApiKey::OffsetForLeaderEpoch => epoch_end(it, client, version).await,
                     ApiKey::Metadata => metadata(it, client, version).await,
                     ApiKey::FindCoordinator => find_coordinator(client, version).await,
                     ApiKey::CreateTopics => create_topics(client, version).await,
@@ -170,6 +173,18 @@ async fn delete_records(it: &Fixture, client: &mut Client, version: i16) {
     assert_eq!((result.error_code, result.low_watermark), (0, 1));
 }
 
+async fn list_offsets_v0(it: &Fixture, client: &mut Client) {
+    let mut body = Vec::new();
+    offsets_request(&it.topic, 0, LATEST).encode(&mut body, 1).unwrap();
+    let max_offsets = 1;
+    body.put_i32(max_offsets);
+    client.send_body::<ListOffsetsRequest>(0, body).await;
+
+    // No error, and a list of one offset.
+    let ending = [&[0, 0, 0, 0, 0, 1][..], &it.end(0).to_be_bytes()].concat();
+    assert!(client.receive_body(0).await.unwrap().ends_with(&ending));
+}
+
 async fn list_offsets(it: &Fixture, client: &mut Client, version: i16) {
     let third = FIRST_TIMESTAMP + 3;
     for (time, offset, timestamp) in [(EARLIEST, 0, -1), (LATEST, it.end(0), -1), (third, 3, third)]
@@ -180,6 +195,14 @@ async fn list_offsets(it: &Fixture, client: &mut Client, version: i16) {
         assert_eq!((found.error_code, found.offset, found.timestamp), (0, offset, timestamp));
         assert_eq!(found.leader_epoch, if version < 4 { -1 } else { 0 });
     }
+}
+
+async fn epoch_end(it: &Fixture, client: &mut Client, version: i16) {
+    let topic = OffsetForLeaderTopic::default().with_topic(it.topic.name.clone());
+    let topics = vec![topic.with_partitions(vec![Default::default()])];
+    let request = OffsetForLeaderEpochRequest::default().with_topics(topics);
+    let found = &client.call(version, &request).await.unwrap().topics[0].partitions[0];
+    assert_eq!((found.error_code, found.leader_epoch, found.end_offset), (0, 0, it.end(0)));
 }
 
 async fn metadata(it: &Fixture, client: &mut Client, version: i16) {
