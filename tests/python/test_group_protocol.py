@@ -11,6 +11,8 @@ from wire import Connection, Error, batch, records, request
 
 OFFSETS = "__consumer_offsets"
 LONG_MS = 600_000
+# Version 0, one topic, no user data.
+SUBSCRIPTION = struct.pack(">hih6si", 0, 1, 6, b"events", -1)
 
 
 @pytest.fixture
@@ -18,7 +20,7 @@ def group():
     return f"group-{uuid.uuid4().hex[:12]}"
 
 
-def join_request(group, member_id="", version=5, subscription=b"subscription", **fields):
+def join_request(group, member_id="", version=5, subscription=SUBSCRIPTION, **fields):
     return request(
         "JoinGroup",
         version,
@@ -50,9 +52,9 @@ def form(client, group, **fields):
     return joined
 
 
-def commit(client, group, topic, offset, joined=None, metadata=""):
+def commit_request(group, topic, offset, joined=None, metadata=""):
     entry = dict(committed_offset=offset, committed_leader_epoch=4, committed_metadata=metadata)
-    reply = client.ask(
+    return request(
         "OffsetCommit",
         7,
         group_id=group,
@@ -60,7 +62,10 @@ def commit(client, group, topic, offset, joined=None, metadata=""):
         generation_id_or_member_epoch=joined.generation_id if joined else -1,
         topics=[dict(name=topic, partitions=[dict(entry, partition_index=0)])],
     )
-    return reply.topics[0].partitions[0].error_code
+
+
+def commit(client, *args, **options):
+    return client.call(commit_request(*args, **options)).topics[0].partitions[0].error_code
 
 
 def fetch(client, group, topic, partitions=(0,)):
@@ -183,6 +188,19 @@ def test_a_fetch_lists_every_partition_asked_for_with_its_metadata(client, group
     assert fetch(client, group, "missing") == fetch(client, f"{group}-not", topic) == {0: none}
 
 
+def test_commits_in_flight_keep_their_order_while_the_connection_moves(client, group, topic):
+    client.create(topic)
+    # Their names differ by one, and so do their partitions and shards.
+    groups = [f"{group}-0", f"{group}-1"]
+    for name in groups:
+        for offset in range(100):
+            client.send(commit_request(name, topic, offset))
+    assert not any(client.receive().topics[0].partitions[0].error_code for _ in range(200))
+    for name in groups:
+        offsets = [unpack(record.value, "hqisq")[1] for record in stored(client, name)]
+        assert offsets == list(range(100))
+
+
 def test_deleting_a_topic_deletes_its_commits(client, group, topic):
     client.create(topic)
     assert commit(client, group, topic, 7) == Error.NONE
@@ -222,7 +240,7 @@ def test_the_offsets_topic_has_kafkas_records(client, group, topic):
     fields = unpack(membership.value, "hsissq" + "i" + "ssssiiyy")
     assert fields[:5] == [3, "consumer", 1, "range", joined.member_id]
     member = [joined.member_id, None, "test", "/127.0.0.1", LONG_MS, LONG_MS]
-    assert fields[6:] == [1, *member, b"subscription", b"assignment"]
+    assert fields[6:] == [1, *member, SUBSCRIPTION, b"assignment"]
 
 
 def test_a_groups_record_may_exceed_the_limit_on_messages(new_broker, group, topic):
