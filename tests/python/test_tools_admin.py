@@ -30,6 +30,8 @@ def test_the_configs_link_prints_the_forms_of_kafkas_script(new_broker, scratch)
     entity = ["--entity-type", "topics", "--entity-name", "orders"]
     altered = run(*script, "--alter", *entity, "--add-config", "retention.ms=86400000")
     assert altered.stdout == sample("configs.sh .*--alter.*")
+    for described in [entity, entity[:2]]:
+        assert run(*script, "--describe", *described).stdout == sample("configs.sh .*--describe.*")
     assert (scratch / "bin/kafka-delete-records.sh").is_symlink()
 
 
