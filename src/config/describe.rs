@@ -107,7 +107,11 @@ fn describe(values: &Values, setting: &Setting, name: &'static str) -> Described
         value: Some(value.to_owned()),
         source,
     });
-    let synonyms: Vec<_> = given.chain(default_synonym(values, setting)).collect();
+    // Kafka shows a default that it has in hours only under that name.
+    let default = default_synonym(values, setting);
+    let default =
+        default.filter(|default| default.name == name || setting.scale(default.name) == 1);
+    let synonyms: Vec<_> = given.chain(default).collect();
     Described {
         name,
         value: values.effective(setting),

@@ -268,7 +268,7 @@ fn a_topic_is_described_with_every_setting_and_its_source() {
     assert_eq!(shown(&all, "cleanup.policy"), (Some("delete".into()), Source::Default));
     let retention = all.iter().find(|described| described.name == "retention.ms").unwrap();
     let synonyms = retention.synonyms.iter().map(|it| (it.name, it.value.as_deref().unwrap()));
-    assert!(synonyms.eq([("log.retention.minutes", "2"), ("log.retention.hours", "168")]));
+    assert!(synonyms.eq([("log.retention.minutes", "2")]));
 }
 
 #[test]
@@ -294,7 +294,7 @@ fn what_is_set_at_run_time_beats_the_file_and_loses_to_a_topic() {
     let retention = all.iter().find(|described| described.name == "retention.ms").unwrap();
     let synonyms =
         retention.synonyms.iter().map(|it| (it.source.code(), it.value.as_deref().unwrap()));
-    assert!(synonyms.eq([(1, "4"), (2, "3"), (3, "2"), (4, "1"), (5, "168")]));
+    assert!(synonyms.eq([(1, "4"), (2, "3"), (3, "2"), (4, "1")]));
     let shared = settings.describe_for_all();
     assert_eq!(shared.len(), 2);
     assert_eq!(shown(&shared, "log.retention.ms"), (Some("2".into()), Source::DynamicDefault));
