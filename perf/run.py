@@ -13,8 +13,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,24 +44,23 @@ class Broker:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
+    def run(self, *command: object) -> bytes:
+        words = [self.binary, *command, "--bootstrap-server", self.address]
+        return subprocess.check_output([str(word) for word in words], input=b"one record\n")
+
+    def report(self, *flags: object) -> Any:
+        return json.loads(self.run("bench", "--json", *flags))
+
     def bench(self, *flags: object, unit: str) -> Figure:
         before = self.cpu_seconds()
-        report = run_json(
-            self.binary, "bench", "--json", "--bootstrap-server", self.address, *flags
-        )
-        values = {
-            "MiB/s": report["mib_per_s"],
-            "records/s": report["records_per_s"],
-            "µs": report["latency_us"]["p50"],
-        }
-        broker_us = (self.cpu_seconds() - before) * 1e6 / report["total_records"]
+        report = self.report(*flags)
+        others = {"MiB/s": report["mib_per_s"], "µs": report["latency_us"]["p50"]}
         return Figure(
-            values[unit], unit, broker_us, report["cpu_seconds"] * 1e6 / report["records"]
+            others.get(unit, report["records_per_s"]),
+            unit,
+            (self.cpu_seconds() - before) * 1e6 / report["total_records"],
+            report["cpu_seconds"] * 1e6 / report["records"],
         )
-
-
-def run_json(*command: object) -> Any:
-    return json.loads(subprocess.check_output([str(word) for word in command]))
 
 
 @contextmanager
@@ -83,8 +83,8 @@ def serving(binary: Path, data: Path) -> Iterator[Broker]:
 
 def fio(directory: Path, direction: str, *flags: str) -> Any:
     common = ["--name=disk", "--direct=1", "--ioengine=io_uring", "--output-format=json"]
-    report = run_json("fio", *common, f"--directory={directory}", f"--rw={direction}", *flags)
-    return report["jobs"][0][direction]
+    command = ["fio", *common, f"--directory={directory}", f"--rw={direction}", *flags]
+    return json.loads(subprocess.check_output(command))["jobs"][0][direction]
 
 
 def disk_sequential(directory: Path, _: Path) -> dict[str, Figure]:
@@ -129,6 +129,16 @@ def workload(name: str, unit: str) -> Measurement:
     return measure
 
 
+def groups(directory: Path, binary: Path) -> dict[str, Figure]:
+    with serving(binary, directory) as broker:
+        broker.run("produce", "--topic=first")
+        began = time.monotonic()
+        broker.run("consume", "--topic=first", "--group=g", "--from-beginning", "--max-messages=1")
+        first_ms = (time.monotonic() - began) * 1000
+        stable_ms = broker.report("--workload=rebalance")["stable_ms"]
+    return {"first record": Figure(first_ms, "ms"), "rebalance": Figure(stable_ms, "ms")}
+
+
 MEASUREMENTS: dict[str, Measurement] = {
     "sequential": disk_sequential,
     "appends": disk_appends,
@@ -136,13 +146,26 @@ MEASUREMENTS: dict[str, Measurement] = {
     "keyed": workload("keyed", "records/s"),
     "tiny": workload("tiny", "records/s"),
     "lone": workload("lone", "µs"),
+    "commits": workload("commits", "commits/s"),
+    "groups": groups,
 }
 
-# A figure, its baseline, and the least ratio between them.
-GOALS = [
-    ("bulk", "disk, sequential write", 0.4),
-    ("keyed", "disk, flushed appends", 5.0),
-]
+Medians = dict[str, float]
+
+# Each goal's text, and the quotient that meets it from 1 up.
+GOALS: dict[str, Callable[[Medians], float]] = {
+    "bulk reaches 40% of the disk's sequential writes": lambda it: (
+        it["bulk"] / (0.4 * it["disk, sequential write"])
+    ),
+    "keyed reaches 5 times the disk's flushed appends": lambda it: (
+        it["keyed"] / (5 * it["disk, flushed appends"])
+    ),
+    "commits reach 100,000 a second, or 80% of tiny if that is less": lambda it: (
+        it["commits"] / min(100_000, 0.8 * it["tiny"])
+    ),
+    "a lone consumer has its first record within 200 ms": lambda it: 200 / it["first record"],
+    "500 members are stable within 1 s of the last join": lambda it: 1000 / it["rebalance"],
+}
 
 
 def print_figures(figures: dict[str, list[Figure]]) -> None:
@@ -163,15 +186,17 @@ def print_figures(figures: dict[str, list[Figure]]) -> None:
 
 
 def print_goals(figures: dict[str, list[Figure]]) -> bool:
-    print("\n| | Against | Ratio | Goal | |\n|---|---|---|---|---|")
+    medians = {
+        name: statistics.median(it.value for it in rounds) for name, rounds in figures.items()
+    }
+    print("\n| Goal | Margin | |\n|---|---|---|")
     all_met = True
-    for name, baseline, goal in GOALS:
-        if name in figures and baseline in figures:
-            rounds = zip(figures[name], figures[baseline], strict=True)
-            ratio = statistics.median(ours.value / theirs.value for ours, theirs in rounds)
-            all_met &= ratio >= goal
-            verdict = "met" if ratio >= goal else "missed"
-            print(f"| {name} | {baseline} | {ratio:.2f} | {goal} | {verdict} |")
+    for text, quotient in GOALS.items():
+        # A goal whose figures were left out by --only has no verdict.
+        with suppress(KeyError):
+            margin = quotient(medians)
+            all_met &= margin >= 1
+            print(f"| {text} | {margin:.2f}x | {'met' if margin >= 1 else 'missed'} |")
     return all_met
 
 
