@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "wire")
+pytest.register_assert_rewrite("applications", "harness", "wire")
 
+from applications import Group  # noqa: E402
 from harness import TARGET, Broker  # noqa: E402
 from wire import Connection  # noqa: E402
 
@@ -57,3 +58,12 @@ def client(broker):
     """A plain connection to the shared broker."""
     with Connection(broker) as connection:
         yield connection
+
+
+@pytest.fixture
+def new_group(scratch):
+    """`new_group(broker, subscription)` gives a consumer group, whose members end with the test."""
+    with ExitStack() as groups:
+        yield lambda broker, subscription: groups.enter_context(
+            Group(broker, subscription, scratch / f"group-{uuid.uuid4().hex[:12]}")
+        )
