@@ -29,7 +29,7 @@ impl<R: Runtime> Store<R> {
         until: Offset,
     ) -> Result<Option<Found>, ReadError> {
         let start = log.start_offset();
-        let candidates: Vec<_> = (stretches(log, until).into_iter())
+        let candidates: Vec<_> = (stretches(log, start, until).into_iter())
             .filter(|stretch| stretch.peak.is_some_and(|(peak, _)| peak >= timestamp))
             .collect();
         for Stretch { from, until, .. } in candidates {
@@ -62,8 +62,8 @@ impl<R: Runtime> Store<R> {
         log: &Rc<Log>,
         until: Offset,
     ) -> Result<Option<Found>, ReadError> {
-        let mut largest = None;
-        for Stretch { from, until, peak } in stretches(log, until) {
+        let (mut largest, whole_from) = self.largest_in_cut_batch(log, until).await?;
+        for Stretch { from, until, peak } in stretches(log, whole_from, until) {
             let Some((timestamp, offset)) = peak else { continue };
             if (from..until).contains(&offset) {
                 largest = largest.max(Some(timestamp));
@@ -89,6 +89,29 @@ impl<R: Runtime> Store<R> {
             Some(timestamp) => self.find_time(log, timestamp, until).await,
             None => Ok(None),
         }
+    }
+
+    /// The log's start may lie within a batch, whose header then speaks of deleted records too. Returns
+    /// the largest timestamp of its other records, and the offset from which all batches are whole.
+    async fn largest_in_cut_batch(
+        self: &Rc<Self>,
+        log: &Rc<Log>,
+        until: Offset,
+    ) -> Result<(Option<i64>, Offset), ReadError> {
+        let start = log.start_offset();
+        if log.state.borrow().summary.segment(start).is_some() {
+            return Ok((None, start));
+        }
+        let first = |batch: Batch<'_>| {
+            let mut largest = None;
+            let walked = batch.for_each_record(|record| {
+                largest = largest.max((record.offset >= start).then_some(record.timestamp));
+                ControlFlow::<()>::Continue(())
+            });
+            walked.map_err(|_| ReadError::Corrupt)?;
+            Ok(Some((largest, batch.header().next_offset())))
+        };
+        Ok(self.scan(log, start, until, first).await?.unwrap_or((None, start)))
     }
 
     /// Shows `visit` the batches from `from` up to `until`, until it returns something.
@@ -130,10 +153,10 @@ struct Stretch {
     peak: Option<(i64, Offset)>,
 }
 
-fn stretches(log: &Log, until: Offset) -> Vec<Stretch> {
+fn stretches(log: &Log, from: Offset, until: Offset) -> Vec<Stretch> {
     let summary = &log.state.borrow().summary;
     let all = summary.segments.iter().enumerate().map(|(index, segment)| Stretch {
-        from: segment.base.max(summary.start),
+        from: segment.base.max(summary.start).max(from),
         until: summary.segment_end(index).min(until),
         peak: segment.peak.map(|peak| (peak.timestamp, peak.offset)),
     });

@@ -9,6 +9,7 @@ from wire import (
     CODECS,
     EARLIEST,
     LATEST,
+    MAX_TIMESTAMP,
     Connection,
     Error,
     batch,
@@ -114,6 +115,17 @@ def test_delete_records_stays_within_the_log(client, topic):
     assert delete_records(client, topic, 2) == (Error.NONE, 2)
     assert delete_records(client, topic, 1) == (Error.NONE, 2)
     assert delete_records(client, topic, -1) == (Error.NONE, 3)
+
+
+def test_the_largest_timestamp_is_that_of_a_record_that_is_left(client, topic):
+    client.create(topic)
+    client.append(topic, batch(b"a", b"b", b"c", b"d", timestamps=[900, 100, 800, 200]))
+    client.append(topic, batch(b"e", b"f", timestamps=[700, 300]))
+    found = []
+    for start in range(7):
+        delete_records(client, topic, start)
+        found.append(client.offset(topic, MAX_TIMESTAMP).offset)
+    assert found == [0, 2, 2, 4, 4, 5, -1]
 
 
 def test_delete_records_is_refused_where_the_policy_only_compacts(client, topic):
