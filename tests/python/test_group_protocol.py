@@ -227,6 +227,48 @@ def test_commits_and_a_groups_deletion_survive_a_kill(new_broker, topic):
         assert delete(client, "deleted") == Error.GROUP_ID_NOT_FOUND
 
 
+@pytest.mark.parametrize("tombstones_stay", [True, False])
+def test_groups_load_from_a_log_that_compaction_has_rewritten(new_broker, topic, tombstones_stay):
+    settings = {
+        "offsets.topic.num.partitions": 1,
+        "offsets.topic.segment.bytes": 500,
+        "offsets.retention.check.interval.ms": 20,
+        "log.roll.ms": 50,
+        "log.retention.check.interval.ms": 20,
+        "log.cleaner.backoff.ms": 20,
+        "log.cleaner.min.cleanable.ratio": 0,
+        "log.cleaner.delete.retention.ms": LONG_MS if tombstones_stay else 0,
+    }
+    broker, groups = new_broker(settings).start(), ["stable", "deleted", "reborn", "expired"]
+    with Connection(broker) as client:
+        client.create(topic)
+        joined = form(client, "stable")
+        for offset in range(20):
+            assert commit(client, "stable", topic, offset, joined) == Error.NONE
+            assert not any(commit(client, group, topic, offset) for group in groups[1:])
+        assert delete(client, "deleted") == delete(client, "reborn") == Error.NONE
+        assert commit(client, "reborn", topic, 3) == Error.NONE
+        topics = [dict(name=topic, partitions=[dict(partition_index=0, committed_offset=20)])]
+        client.ask("OffsetCommit", 2, group_id="expired", retention_time_ms=1, topics=topics)
+
+        def left():
+            found = records(client.fetch(OFFSETS).records)
+            return [(unpack(it.key, "hs", whole=False)[1], it.value is None) for it in found]
+
+        tombstones = [("deleted", True), ("expired", True)] if tombstones_stay else []
+        expected = sorted([("stable", False), ("stable", False), ("reborn", False), *tombstones])
+        wait_until(lambda: sorted(left()) == expected, "compaction")
+        directory = broker.data / f"{OFFSETS}-0"
+        wait_until(lambda: not any(directory.glob("*.cleaned")), "a checkpoint to commit that")
+    broker.kill()
+    with Connection(broker.start()) as client:
+        assert [committed(client, group, topic) for group in groups] == [19, -1, 3, -1]
+        states = [describe(client, group).group_state for group in groups]
+        assert states == ["Stable", "Dead", "Empty", "Dead"]
+        assert heartbeat(client, "stable", joined) == Error.NONE
+        assert sync(client, "stable", joined, b"ignored").assignment == b"assignment"
+
+
 def test_the_offsets_topic_has_kafkas_records(client, group, topic):
     client.create(topic)
     joined = form(client, group)
