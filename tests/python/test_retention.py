@@ -160,6 +160,23 @@ def test_compaction_keeps_the_last_values_of_more_keys_than_fit(eager, topic, co
     corelog("dump-log", "--deep-iteration", "--files", ",".join(map(str, eager.segments(topic))))
 
 
+def test_a_segment_that_compaction_empties_keeps_no_index_entries(eager, topic):
+    with Connection(eager) as client:
+        client.create(topic, settings={"segment.bytes": 10_000})
+        for _ in range(18):
+            client.append(topic, batch(KILOBYTE, key=b"k"))
+        # This one has no room in the second segment, which so rolls.
+        client.append(topic, batch(KILOBYTE, key=b"k"))
+        directory = eager.data / f"{topic}-0"
+        wait_until(lambda: any(directory.glob(f"{0:020}.timeindex")), "the index to be saved")
+    settings = "cleanup.policy=compact"
+    address = ["--bootstrap-server", eager.address]
+    corelog("configs", *address, "--alter", "--topic", topic, "--add-config", settings)
+    wait_until(lambda: len(contents(eager, topic)) == 2, "compaction")
+    eager.stop()
+    corelog("dump-log", "--files", ",".join(map(str, directory.glob("0*"))))
+
+
 def test_a_tombstone_stays_for_its_retention(eager, topic):
     with Connection(eager) as client:
         client.create(topic, settings=COMPACTED)

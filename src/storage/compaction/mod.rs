@@ -177,7 +177,13 @@ impl<R: Runtime> Store<R> {
         if outcome.is_err() && !log.is_deleted() {
             self.runtime.remove(&draft.path).await?;
         }
-        outcome
+        outcome?;
+        // A segment that is left without index entries would never overwrite the old ones.
+        for extension in [layout::OFFSET_INDEX, layout::TIME_INDEX] {
+            let path = layout::segment_file(&log.directory, group[0].base, extension);
+            self.runtime.remove(&path).await?;
+        }
+        Ok(())
     }
 
     /// Puts `segment` in the place of `group`.
