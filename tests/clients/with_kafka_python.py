@@ -15,6 +15,7 @@ sys.modules["kafka.vendor.six.moves"] = six.moves
 import kafka  # noqa: E402
 
 OLD = kafka.__version__ == "2.0.2"
+HOUR_MS = 3_600_000
 
 
 class Listener(program.Listener, kafka.ConsumerRebalanceListener):
@@ -26,10 +27,13 @@ def consume(topic, settings):
     subscription = {"pattern": topic} if topic.startswith("^") else {"topics": [topic]}
     consumer.subscribe(**subscription, listener=Listener())
     # Release 3 can lose its assignment if a poll times out during a rebalance, so none may.
+    # The iterator has no timeout, but that of 2.0.2 can deliver a fetch twice.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        for it in consumer:
-            say_record(it.topic, it.partition, it.offset, it.key, it.value)
+        while True:
+            for records in consumer.poll(HOUR_MS).values():
+                for it in records:
+                    say_record(it.topic, it.partition, it.offset, it.key, it.value)
     consumer.close()
 
 
