@@ -132,7 +132,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     broker(&["log.retention.check.interval.ms"], Long(1), Some("1000"),
         "How often retention is applied."),
     broker(&["log.cleaner.backoff.ms"], Long(0), Some("15000"),
-        "How long compaction rests when it finds nothing to do."),
+        "How long compaction rests between two looks at the logs."),
     broker(&["log.cleaner.dedupe.buffer.size"], Long(1), Some("134217728"),
         "Bytes of memory for the keys of logs under compaction."),
     broker(&["offsets.topic.num.partitions"], int(1), Some("50"),
@@ -161,7 +161,7 @@ pub(super) static SETTINGS: &[Setting] = &[
         "Clusters are not supported; `--override zookeeper.connect=` runs this file as a single node.").default_only(),
 
     topic("cleanup.policy", &["log.cleanup.policy"], AnyOf(&["compact", "delete"]), "delete",
-        "Whether old segments are deleted, compacted to each key's last value, or both."),
+        "Whether old segments are deleted, compacted to each key's last value, or both. Empty keeps everything."),
     topic("compression.type", &["compression.type"],
         OneOf(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]), "producer",
         "The codec of stored batches; `producer` keeps the one that they came in."),

@@ -71,6 +71,8 @@ pub struct LogState {
     pub tail: Tail,
     /// The end of the contiguous durable prefix.
     pub flushed: Offset,
+    /// A start that a checkpoint is known to hold. Some clients ask for the same again and again.
+    pub durable_start: Offset,
     /// The segment and position up to which the files hold the log. The tail holds the rest.
     pub written: (Offset, Position),
     /// This many bytes at the end of the tail are in no journal write yet.
@@ -163,6 +165,7 @@ impl Log {
             status: Status::Online,
             tail: Tail::default(),
             flushed: Offset(0),
+            durable_start: Offset(0),
             written: (Offset(0), Position(0)),
             uncommitted_bytes: 0,
             in_commit_queue: false,

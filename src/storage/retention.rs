@@ -43,12 +43,16 @@ impl<R: Runtime> Store<R> {
 
     /// Durably deletes the records below `start`, which must not exceed the high watermark.
     pub async fn delete_records(&self, log: &Log, start: Offset) -> io::Result<()> {
+        if start <= log.state.borrow().durable_start {
+            return Ok(());
+        }
         if self.may_reshape(log) {
             self.raise_start(log, start);
-            self.check(self.checkpoint(CONCURRENT_LOGS).await);
-        }
-        if log.is_writable() && log.start_offset() >= start {
-            return Ok(());
+            if self.check(self.checkpoint(CONCURRENT_LOGS).await).is_some() && log.is_writable() {
+                let durable_start = &mut log.state.borrow_mut().durable_start;
+                *durable_start = start.max(*durable_start);
+                return Ok(());
+            }
         }
         Err(io::Error::other("the log is offline"))
     }

@@ -12,6 +12,8 @@ use crate::storage::segment::Segment;
 use crate::storage::store::Store;
 
 const WRITE_BYTES: usize = 1 << 20;
+/// A draft leaves a quarter of the disk free for appends, or this much if that is less.
+const MAX_RESERVE_BYTES: u64 = 4 << 30;
 
 pub struct Draft<'a, R: Runtime> {
     pub path: PathBuf,
@@ -49,6 +51,7 @@ impl<'a, R: Runtime> Draft<'a, R> {
         self.segment.push(header, self.index_interval_bytes, 0);
         self.unwritten.extend_from_slice(batch);
         if self.unwritten.len() >= WRITE_BYTES {
+            self.check_space().await?;
             self.write(self.unwritten.len() / BLOCK_BYTES * BLOCK_BYTES).await?;
         }
         Ok(())
@@ -63,6 +66,16 @@ impl<'a, R: Runtime> Draft<'a, R> {
         self.file.truncate(self.segment.size.0.into()).await?;
         self.segment.index_peak();
         Ok(self.segment.clone())
+    }
+
+    async fn check_space(&self) -> io::Result<()> {
+        let space = self.runtime.space(self.path.parent().expect("it is in a directory")).await?;
+        let reserve_bytes = (space.total_bytes / 4).min(MAX_RESERVE_BYTES);
+        if space.usable_bytes >= reserve_bytes {
+            return Ok(());
+        }
+        let problem = format!("the disk's last {} MiB are kept for appends", reserve_bytes >> 20);
+        Err(layout::invalid(&self.path, problem))
     }
 
     async fn write(&mut self, bytes: usize) -> io::Result<()> {

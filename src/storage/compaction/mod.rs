@@ -15,6 +15,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::concurrent::CONCURRENT_LOGS;
+use super::config::LogConfig;
 use super::layout;
 use super::log::{Log, LogState};
 use super::scan::{Rest, scan_segment};
@@ -35,6 +36,8 @@ struct Source {
     base: Offset,
     end: Offset,
     size: Position,
+    first_append_ms: i64,
+    last_append_ms: i64,
 }
 
 impl<R: Runtime> Store<R> {
@@ -80,6 +83,8 @@ impl<R: Runtime> Store<R> {
                 base: segment.base,
                 end: summary.segment_end(index),
                 size: segment.size,
+                first_append_ms: segment.first_append_ms,
+                last_append_ms: segment.last_append_ms,
             });
             let sources: Vec<_> = sources.take_while(|source| source.base < until).collect();
             (state.config, summary.clean_until.max(summary.start), sources)
@@ -100,7 +105,7 @@ impl<R: Runtime> Store<R> {
             new_horizon_ms: now_ms.saturating_add(compaction.tombstone_retention_ms),
             earliest_horizon_ms: None,
         };
-        for group in groups(&sources, config.segment_bytes) {
+        for group in groups(&sources, config) {
             if group.len() > 1 || self.would_change(log, group[0], &mut sieve).await? {
                 self.rewrite(log, group, &mut sieve).await?;
             }
@@ -249,12 +254,16 @@ fn sift(log: &Log, sieve: &mut Sieve, batch: Batch<'_>) -> io::Result<Verdict> {
 }
 
 /// Splits segments into runs that each fit one.
-fn groups(mut sources: &[Source], segment_bytes: u32) -> impl Iterator<Item = &[Source]> {
+fn groups(mut sources: &[Source], config: LogConfig) -> impl Iterator<Item = &[Source]> {
+    // A merged segment is as young as its last append, so merging without end would keep it for ever.
+    let span_ms = config.retention_ms.map_or(i64::MAX, |retention_ms| retention_ms / 4);
     std::iter::from_fn(move || {
         let (first, mut bytes) = (*sources.first()?, 0);
         let fitting = sources.iter().take_while(|source| {
             bytes += u64::from(source.size.0);
-            bytes <= u64::from(segment_bytes) && source.end - first.base <= i64::from(i32::MAX)
+            bytes <= u64::from(config.segment_bytes)
+                && source.end - first.base <= i64::from(i32::MAX)
+                && source.last_append_ms.saturating_sub(first.first_append_ms) <= span_ms
         });
         sources.split_off(..fitting.count().max(1))
     })

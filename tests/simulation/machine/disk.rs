@@ -21,6 +21,8 @@ pub struct Disk {
     unflushed: RefCell<Vec<NameChange>>,
     /// Has the disk report flushes that it has not done.
     pub ignores_flushes: Cell<bool>,
+    /// The size that the disk claims. No write fails for going beyond it.
+    pub reported_bytes: Cell<Option<u64>>,
 
     fault: RefCell<Option<Fault>>,
     /// How many of each [`Step`] processes have taken.

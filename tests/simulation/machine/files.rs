@@ -15,7 +15,6 @@ use super::contents::Contents;
 use super::disk::{File, Step};
 
 /// The size that each data directory reports. No write is refused for exceeding it.
-const CAPACITY_BYTES: u64 = 1 << 40;
 const USUAL_LATENCY: Duration = Duration::from_millis(2);
 /// Now and then an operation is overtaken by very many others.
 const STALL: Duration = Duration::from_millis(200);
@@ -127,7 +126,8 @@ impl FileSystem for Machine {
 
     async fn space(&self, path: &Path) -> io::Result<Space> {
         let used_bytes = self.look(|| self.used_bytes(path)).await?;
-        Ok(Space { total_bytes: CAPACITY_BYTES, usable_bytes: CAPACITY_BYTES - used_bytes })
+        let total_bytes = self.disk.reported_bytes.get().unwrap_or(1 << 40);
+        Ok(Space { total_bytes, usable_bytes: total_bytes.saturating_sub(used_bytes) })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The tests. [`random`] looks for faults; the others each bring about one situation.
 
 mod admin;
+mod compaction;
 mod crashes;
 mod damage;
 mod directories;
