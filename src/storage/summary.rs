@@ -1,4 +1,6 @@
 //! What a log consists of, as a checkpoint records it.
+//!
+//! The encoding names no fields. Any change to [`Summary`], or to a type within it, is a new format.
 
 use serde::{Deserialize, Serialize};
 
