@@ -18,7 +18,7 @@ use kafka_protocol::ResponseError::OffsetOutOfRange;
 use kafka_protocol::messages::create_topics_request::CreatableTopicConfig;
 
 use super::{RUNS_A_SEED, Stage, excused, for_each_seed};
-use crate::client::{Client, EARLIEST, Failure, Outcome, TopicKey, create_request};
+use crate::client::{Client, EARLIEST, Failure, LATEST, Outcome, TopicKey, create_request};
 use crate::machine::{Step, World, simulate};
 
 const LONG_MS: i64 = 100_000;
@@ -237,7 +237,11 @@ impl Log {
         loop {
             let result = client.fetch(&self.topic, 0, next, world.scale(2000..=1 << 20)).await?;
             let records = result.records.unwrap();
-            assert!(!records.is_empty() || next == result.high_watermark, "stuck at {next}");
+            if records.is_empty() && next < result.high_watermark {
+                // Records that came during the fetch may have replaced all that it could see.
+                let end = client.find(&self.topic, 0, LATEST).await?.0;
+                assert!(self.compact && end > result.high_watermark, "stuck at {next}");
+            }
             for batch in batches(&records) {
                 batch.verify_checksum().unwrap();
                 assert!(batch.header().next_offset().0 > next, "a batch before {next} is served");
