@@ -1,7 +1,7 @@
 //! Kafka's protocol: connections, and one file for each API.
 //!
 //! A connection calls its requests' handlers one after another. A handler does what must happen in
-//! request order, and returns; what waits for a disk or another shard goes into a [`Reply::Later`],
+//! request order, and returns; what waits for a disk or another shard goes into a `Reply::Later`,
 //! so that the next request can start meanwhile.
 
 mod affinity;

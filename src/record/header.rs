@@ -214,7 +214,7 @@ impl BatchHeader {
     }
 }
 
-/// Writing. No change counts until [`BatchHeader::seal`] has put the header before its records.
+/// Writing. No change counts until `seal` has put the header before its records.
 impl BatchHeader {
     /// The header of a producer's batch that has no records yet.
     pub(super) fn empty() -> Self {

@@ -1,9 +1,9 @@
 //! Logs on disk. A [`Store`] is one shard's part of one data directory.
 //!
-//! An append lands in its log's tail in memory. [`commit`] makes it durable, through the journal
-//! or, when it is large, through [`writeback`] into its segment. A [`checkpoint`] writes all tails
-//! to their segments and frees the journal; [`recovery`] starts from the last one.
-//! [`retention`] and [`compaction`] shrink a log, and [`tidy`] then has its files follow.
+//! An append lands in its log's tail in memory. `commit` makes it durable, through the journal
+//! or, when it is large, through `writeback` into its segment. A `checkpoint` writes all tails
+//! to their segments and frees the journal; `recovery` starts from the last one.
+//! `retention` and `compaction` shrink a log, and `tidy` then has its files follow.
 
 mod cache;
 mod checkpoint;
