@@ -90,13 +90,6 @@ impl<R: Runtime> Call<R> {
         self.frame(response).map(Reply::Now)
     }
 
-    /// Frames a body that was encoded by hand, in a version from before tagged fields.
-    pub fn legacy_frame(&self, body: &[u8]) -> Frame {
-        let header = self.correlation_id.to_be_bytes();
-        let length = ((header.len() + body.len()) as i32).to_be_bytes();
-        Frame::from([Bytes::from([&length, &header, body].concat())])
-    }
-
     pub fn frame<M: Encodable + HeaderVersion>(&self, response: &M) -> Result<Frame, Hangup> {
         let header = ResponseHeader::default().with_correlation_id(self.correlation_id);
         let header_version = M::header_version(self.version);

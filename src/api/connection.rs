@@ -16,7 +16,7 @@ use super::dispatch;
 use crate::ids::ShardId;
 use crate::runtime::{Charge, Runtime, Sleep, Stream};
 use crate::shard::Shard;
-use crate::transport::{Frame, FrameError, FrameReader, FrameWriter};
+use crate::transport::{Frame, FrameError, FrameReader, FrameWriter, frame_bytes};
 
 const MAX_PENDING_REQUESTS: usize = 1024;
 /// One client's pending requests take at most this fraction of the shard's budget for them.
@@ -267,8 +267,4 @@ impl<R: Runtime> Connection<R> {
         }
         Poll::Ready(())
     }
-}
-
-fn frame_bytes(frame: &Frame) -> usize {
-    frame.iter().map(|part| part.len()).sum()
 }

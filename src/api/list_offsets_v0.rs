@@ -12,6 +12,7 @@ use kafka_protocol::protocol::{Decodable, StrBytes};
 
 use super::call::{Call, Hangup, Reply};
 use super::decode::Decoder;
+use super::legacy;
 use super::list_offsets::respond;
 use crate::runtime::Runtime;
 
@@ -19,7 +20,9 @@ const MAX_FIELDS: usize = 1_000_000;
 
 pub fn handle<R: Runtime>(call: Call<R>, body: Bytes) -> Result<Reply, Hangup> {
     let request = Decoder::new(body, MAX_FIELDS).read_with(decode)?;
-    Ok(Reply::later(async move { Ok(call.legacy_frame(&encode(&respond(&call, request).await))) }))
+    Ok(Reply::later(async move {
+        Ok(legacy::frame(call.correlation_id, &encode(&respond(&call, request).await)))
+    }))
 }
 
 fn decode(body: &mut Decoder) -> anyhow::Result<ListOffsetsRequest> {
@@ -38,21 +41,14 @@ fn decode(body: &mut Decoder) -> anyhow::Result<ListOffsetsRequest> {
 }
 
 fn encode(response: &ListOffsetsResponse) -> Vec<u8> {
-    let mut reply = Vec::new();
-    reply.put_i32(response.topics.len() as i32);
-    for topic in &response.topics {
-        reply.put_i16(topic.name.len() as i16);
-        reply.put_slice(topic.name.as_bytes());
-        reply.put_i32(topic.partitions.len() as i32);
-        for partition in &topic.partitions {
-            reply.put_i32(partition.partition_index);
-            reply.put_i16(partition.error_code);
-            let found = partition.offset >= 0;
-            reply.put_i32(found.into());
-            if found {
-                reply.put_i64(partition.offset);
-            }
+    let topics = response.topics.iter().map(|topic| (topic.name.as_str(), &topic.partitions[..]));
+    legacy::topics(topics, |reply, partition| {
+        reply.put_i32(partition.partition_index);
+        reply.put_i16(partition.error_code);
+        let found = partition.offset >= 0;
+        reply.put_i32(found.into());
+        if found {
+            reply.put_i64(partition.offset);
         }
-    }
-    reply
+    })
 }

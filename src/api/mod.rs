@@ -29,6 +29,7 @@ mod incremental_alter_configs;
 mod init_producer_id;
 mod join_group;
 mod leave_group;
+mod legacy;
 mod list_groups;
 mod list_offsets;
 mod list_offsets_v0;

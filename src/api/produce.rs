@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 
 use super::call::{Call, Hangup, Reply, status};
 use super::decode::Decoder;
+use super::legacy;
 use super::topic_ref::{TopicRef, route};
 use crate::metadata::Topic;
 use crate::record::{self, BatchHeader, Codec, Rejection, TimestampType};
@@ -206,20 +207,14 @@ pub fn refuse_legacy<R: Runtime>(call: &Call<R>, body: &[u8]) -> Result<Reply, H
     if request.acks == 0 {
         return Err(Hangup(format!("Produce version {} is too old", call.version)));
     }
-    let mut reply = Vec::new();
-    reply.put_i32(request.topic_data.len() as i32);
-    for topic in &request.topic_data {
-        reply.put_i16(topic.name.len() as i16);
-        reply.put_slice(topic.name.as_bytes());
-        reply.put_i32(topic.partition_data.len() as i32);
-        for partition in &topic.partition_data {
-            reply.put_i32(partition.index);
-            reply.put_i16(ResponseError::UnsupportedVersion.code());
-            // The offset, and in version 2 the timestamp, are -1.
-            reply.put_bytes(0xff, if call.version == 2 { 16 } else { 8 });
-        }
-    }
+    let topics = request.topic_data.iter().map(|it| (it.name.as_str(), &it.partition_data[..]));
+    let mut reply = legacy::topics(topics, |reply, partition| {
+        reply.put_i32(partition.index);
+        reply.put_i16(ResponseError::UnsupportedVersion.code());
+        // The offset, and in version 2 the timestamp, are -1.
+        reply.put_bytes(0xff, if call.version == 2 { 16 } else { 8 });
+    });
     let throttle_time_bytes = if call.version == 0 { 0 } else { 4 };
     reply.put_bytes(0, throttle_time_bytes);
-    Ok(Reply::Now(call.legacy_frame(&reply)))
+    Ok(Reply::Now(legacy::frame(call.correlation_id, &reply)))
 }

@@ -4,7 +4,7 @@ mod reader;
 mod writer;
 
 pub use reader::{FrameError, FrameReader};
-pub use writer::{Frame, FrameWriter};
+pub use writer::{Frame, FrameWriter, frame_bytes};
 
 /// A frame begins with its length, as a big-endian `i32`.
 pub const PREFIX_BYTES: usize = 4;

@@ -17,6 +17,10 @@ const MAX_CALL_BYTES: usize = 4 << 20;
 /// The parts of a frame, its length prefix included.
 pub type Frame = SmallVec<[Bytes; 1]>;
 
+pub fn frame_bytes(frame: &Frame) -> usize {
+    frame.iter().map(Bytes::len).sum()
+}
+
 #[derive(Default)]
 pub struct FrameWriter {
     parts: VecDeque<Bytes>,
@@ -25,7 +29,7 @@ pub struct FrameWriter {
 
 impl FrameWriter {
     pub fn push(&mut self, frame: Frame) {
-        self.bytes += frame.iter().map(Bytes::len).sum::<usize>();
+        self.bytes += frame_bytes(&frame);
         self.parts.extend(frame);
     }
 
