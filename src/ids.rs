@@ -43,12 +43,36 @@ number! {
     BrokerId(i32)
 }
 number! {
+    /// Names one run of a broker. A later run has a larger one.
+    Incarnation(u64)
+}
+number! {
+    /// Counts a cluster's controllers.
+    ControllerEpoch(i32)
+}
+number! {
+    /// Counts the commits to the metadata.
+    MetadataVersion(u64)
+}
+number! {
     /// Names an idempotent producer. Never handed out twice.
     ProducerId(i64)
 }
 number! {
     /// A core's place among those that the broker runs on.
     ShardId(usize)
+}
+
+impl BrokerId {
+    /// Kafka's protocol has this where there is no leader or controller.
+    pub const NOBODY: Self = Self(-1);
+}
+
+/// One run of one broker. What an earlier run says counts for nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BrokerRun {
+    pub id: BrokerId,
+    pub incarnation: Incarnation,
 }
 
 impl Add<i64> for Offset {
