@@ -4,6 +4,7 @@
 //! pipe ends it quietly; `println!` would panic.
 
 mod bench;
+pub mod cluster;
 mod configs;
 mod consume;
 mod delete_records;
