@@ -1,6 +1,6 @@
 //! The forms that a setting's value can take, and how text is checked against them.
 
-use super::{Kind, listeners, machine};
+use super::{Kind, cluster, listeners, machine};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Format {
@@ -75,14 +75,7 @@ impl Format {
                 })
                 .collect::<Option<Vec<_>>>()
                 .map(|pairs| pairs.join(",")),
-            Self::Ensemble => {
-                let servers = text.split_once('/').map_or(text, |(servers, _root)| servers);
-                let is_server = |server| match listeners::parse_address(server) {
-                    Some((host, _port)) => !host.is_empty(),
-                    None => listeners::is_host_name(server),
-                };
-                servers.split(',').map(str::trim).all(is_server).then(joined)
-            }
+            Self::Ensemble => cluster::parse_ensemble(text),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Settings, under Kafka's names. `table` lists them, and everything else here follows from it.
 
+mod cluster;
 mod describe;
 mod format;
 mod listeners;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use cluster::{ClusterConfig, parse_ensemble};
 pub use describe::{Described, Kind, Source, Synonym};
 pub use listeners::Listener;
 use machine::Machine;
@@ -54,6 +56,8 @@ pub struct BrokerConfig {
     pub cleaner_backoff: Duration,
     pub cleaner_buffer_bytes: usize,
     pub groups: GroupConfig,
+    /// `None` for a single node.
+    pub cluster: Option<ClusterConfig>,
     /// Without what has been set at run time, which the metadata adds.
     pub settings: Arc<Settings>,
 }
@@ -61,6 +65,8 @@ pub struct BrokerConfig {
 #[derive(Clone, Debug, PartialEq)]
 pub struct GroupConfig {
     pub offsets_topic_partitions: i32,
+    /// `None` for as many as the brokers allow, up to three.
+    pub offsets_topic_replication_factor: Option<i16>,
     pub offsets_topic_segment_bytes: u32,
     pub offsets_retention: Duration,
     pub offsets_retention_check_interval: Duration,
@@ -78,8 +84,10 @@ impl BrokerConfig {
         file: Option<&Path>,
         overrides: &[String],
     ) -> Result<(Self, Vec<Notice>), ConfigError> {
-        let (values, notices) = Values::load(file, overrides)?;
-        Ok((Self::resolve(values, &Machine::inspect()?)?, notices))
+        let (values, mut notices) = Values::load(file, overrides)?;
+        let config = Self::resolve(values, &Machine::inspect()?)?;
+        notices.extend(cluster::risks(&config));
+        Ok((config, notices))
     }
 
     fn resolve(mut values: Values, machine: &Machine) -> Result<Self, ConfigError> {
@@ -89,10 +97,12 @@ impl BrokerConfig {
         }
         values.ordered("log.cleaner.min.compaction.lag.ms", "log.cleaner.max.compaction.lag.ms")?;
         let cpus = machine.cpus(&mut values)?;
+        let listeners = listeners::resolve(&values)?;
         Ok(Self {
             broker_id: broker_id(&values)?,
             rack: values.given("broker.rack").map(str::to_owned),
-            listeners: listeners::resolve(&values)?,
+            cluster: ClusterConfig::resolve(&mut values, &listeners)?,
+            listeners,
             log_dirs: log_dirs(&values)?,
             memory_limit_bytes: machine.memory_limit(&mut values, cpus.len())?,
             cpus,
@@ -121,6 +131,9 @@ impl GroupConfig {
         values.ordered("group.min.session.timeout.ms", "group.max.session.timeout.ms")?;
         Ok(Self {
             offsets_topic_partitions: values.get("offsets.topic.num.partitions"),
+            offsets_topic_replication_factor: values
+                .given("offsets.topic.replication.factor")
+                .map(values::parse_checked),
             offsets_topic_segment_bytes: values.get("offsets.topic.segment.bytes"),
             offsets_retention: Duration::from_mins(values.get("offsets.retention.minutes"))
                 .min(values::FOR_EVER),

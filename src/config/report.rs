@@ -23,11 +23,17 @@ pub enum Notice {
         name: String,
         nearest: &'static str,
     },
+    /// A cluster is to keep one copy of the groups' commits.
+    LoneOffsets,
+    /// Other brokers are told a loopback address, though ZooKeeper is on another machine.
+    Unreachable {
+        host: String,
+    },
 }
 
 impl Notice {
     pub fn is_warning(&self) -> bool {
-        matches!(self, Self::Unknown { .. })
+        !matches!(self, Self::Ignored(_))
     }
 }
 
@@ -45,6 +51,17 @@ impl fmt::Display for Notice {
             Self::Unknown { origin, name, nearest } => {
                 write!(f, "{origin}: unknown setting {}; the nearest is {nearest}", quoted(name))
             }
+            Self::LoneOffsets => f.write_str(
+                "offsets.topic.replication.factor is 1, and one copy of __consumer_offsets will \
+                 not survive a failure: groups stop while its broker is down, and their commits \
+                 are lost with its disk. Remove the setting before the first group is used",
+            ),
+            Self::Unreachable { host } => write!(
+                f,
+                "this broker advertises {host}, where brokers on other machines cannot reach it, \
+                 though ZooKeeper is elsewhere; set listeners or advertised.listeners to an \
+                 address of this machine"
+            ),
         }
     }
 }

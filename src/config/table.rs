@@ -88,9 +88,9 @@ const LONG_MAX: &str = "9223372036854775807";
 const WEEK_MS: &str = "604800000";
 const ALWAYS_FLUSHED: &str = "Every write is flushed before it is acknowledged.";
 const DEFAULT_LEVEL: &str = "The broker compresses at the codec's default level.";
-const NO_REPLICAS: &str = "A single node has no other replicas.";
+const NO_THROTTLE: &str = "Replication is not throttled.";
 const NO_TIERS: &str = "It matters only with tiered storage.";
-const ONE_REPLICA: &str = "A single node keeps one replica; set it to 1 or remove it.";
+const PLAIN_ZOOKEEPER: &str = "Not supported: a cluster refuses `true`.";
 
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
@@ -153,12 +153,33 @@ pub(super) static SETTINGS: &[Setting] = &[
         "How long a new group waits for more members."),
     broker(&["group.max.size"], int(1), Some(INT_MAX),
         "The most members of one group."),
-    broker(&["default.replication.factor"], Int(1, i16::MAX as i32), Some("1"), ONE_REPLICA).default_only(),
-    broker(&["offsets.topic.replication.factor"], Int(1, i16::MAX as i32), Some("1"), ONE_REPLICA).default_only(),
     broker(&["log.cleaner.enable"], Bool, Some("true"),
         "Compaction cannot be turned off; remove the setting, and use `cleanup.policy=delete`.").default_only(),
     broker(&["zookeeper.connect"], Ensemble, None,
-        "Clusters are not supported; `--override zookeeper.connect=` runs this file as a single node.").default_only(),
+        "ZooKeeper's servers, and a path below which to keep the cluster. Without it the broker is a single node."),
+    broker(&["zookeeper.session.timeout.ms"], int(1), Some("6000"),
+        "How long ZooKeeper keeps the id of a broker that it does not hear from. Failovers do not wait for it."),
+    broker(&["zookeeper.connection.timeout.ms"], int(1), Some("18000"),
+        "How long a starting broker waits for ZooKeeper."),
+    broker(&["zookeeper.ssl.client.enable"], Bool, None, PLAIN_ZOOKEEPER),
+    broker(&["zookeeper.set.acl"], Bool, None, PLAIN_ZOOKEEPER),
+    broker(&["inter.broker.listener.name"], Names, None,
+        "The listener at which brokers reach each other. By default `PLAINTEXT`, or else the first."),
+    broker(&["default.replication.factor"], Int(1, i16::MAX as i32), Some("1"),
+        "Replicas of a topic that is created without a count. Unless set, as many as there are brokers, \
+         up to 3. A single node refuses more than 1."),
+    broker(&["offsets.topic.replication.factor"], Int(1, i16::MAX as i32), Some("1"),
+        "The same for `__consumer_offsets`, when it is created."),
+    broker(&["broker.session.timeout.ms"], int(500), Some("2500"),
+        "The silence after which a broker or the controller is given up."),
+    broker(&["replica.lag.time.max.ms"], Long(1), Some("5000"),
+        "How long a follower may lag before it leaves the in-sync replicas."),
+    broker(&["auto.leader.rebalance.enable"], Bool, Some("true"),
+        "Whether a partition goes back to its preferred leader once that is in sync."),
+    broker(&["leader.imbalance.check.interval.seconds"], Long(1), Some("5"),
+        "How often the controller looks for such partitions."),
+    broker(&["controlled.shutdown.enable"], Bool, Some("true"),
+        "Whether a stopping broker first hands its partitions to other leaders."),
 
     topic("cleanup.policy", &["log.cleanup.policy"], AnyOf(&["compact", "delete"]), "delete",
         "Whether old segments are deleted, compacted to each key's last value, or both. Empty keeps everything."),
@@ -178,6 +199,8 @@ pub(super) static SETTINGS: &[Setting] = &[
         "Stands in for the limit behind or ahead, where that has its default."),
     topic("min.insync.replicas", &["min.insync.replicas"], int(1), "1",
         "In-sync replicas that a write with `acks=all` needs. Unless set, half the replicas, rounded up."),
+    topic("unclean.leader.election.enable", &["unclean.leader.election.enable"], Bool, "false",
+        "Whether a replica that may lack acknowledged records leads when no other can. Those records are then lost."),
     topic("segment.bytes", &["log.segment.bytes"], int(14), "1073741824",
         "The size at which a segment rolls."),
     topic("segment.ms", &["log.roll.ms", "log.roll.hours"], Long(1), WEEK_MS,
@@ -216,9 +239,8 @@ pub(super) static SETTINGS: &[Setting] = &[
         "Records are always in format v2.").ignored(),
     topic("message.downconversion.enable", &["log.message.downconversion.enable"], Bool, "true",
         "Every supported client reads format v2.").ignored(),
-    topic("unclean.leader.election.enable", &["unclean.leader.election.enable"], Bool, "false", NO_REPLICAS).ignored(),
-    topic("leader.replication.throttled.replicas", &[], Replicas, "", NO_REPLICAS).ignored(),
-    topic("follower.replication.throttled.replicas", &[], Replicas, "", NO_REPLICAS).ignored(),
+    topic("leader.replication.throttled.replicas", &[], Replicas, "", NO_THROTTLE).ignored(),
+    topic("follower.replication.throttled.replicas", &[], Replicas, "", NO_THROTTLE).ignored(),
     topic("local.retention.ms", &["log.local.retention.ms"], Long(-2), "-2", NO_TIERS).ignored(),
     topic("local.retention.bytes", &["log.local.retention.bytes"], Long(-2), "-2", NO_TIERS).ignored(),
     topic("remote.log.copy.disable", &[], Bool, "false", NO_TIERS).ignored(),

@@ -59,16 +59,54 @@ fn no_configuration_gives_a_private_broker() {
 }
 
 #[test]
-fn the_sample_file_is_refused_only_for_its_cluster() {
-    let error = BrokerConfig::load(Some(Path::new(SAMPLE)), &[]).unwrap_err().to_string();
-    assert_eq!(
-        error,
-        format!(
-            "{SAMPLE}: zookeeper.connect is \"127.0.0.1:2181,127.0.0.1:2182,127.0.0.1:2183\". \
-             Clusters are not supported; `--override zookeeper.connect=` runs this file as a \
-             single node."
-        )
-    );
+fn the_sample_file_joins_a_cluster_with_a_warning_about_its_offsets() {
+    let (config, notices) = BrokerConfig::load(Some(Path::new(SAMPLE)), &[]).unwrap();
+    let cluster = config.cluster.unwrap();
+    assert_eq!(cluster.zookeeper, "127.0.0.1:2181,127.0.0.1:2182,127.0.0.1:2183");
+    assert_eq!(cluster.zookeeper_connection_timeout, Duration::from_secs(6));
+    assert_eq!(config.groups.offsets_topic_replication_factor, Some(1));
+    assert!(notices.iter().filter(|it| it.is_warning()).eq([&Notice::LoneOffsets]));
+}
+
+#[test]
+fn an_ensemble_is_taken_as_people_type_it() {
+    for (typed, meant) in [
+        ("a, b:2182 ,", "a:2181,b:2182"),
+        ("a:1,[::1]:2/apps//kafka/ # shared", "a:1,[::1]:2/apps/kafka"),
+        ("a:1/", "a:1"),
+    ] {
+        assert_eq!(config(&format!("zookeeper.connect={typed}")).cluster.unwrap().zookeeper, meant);
+    }
+}
+
+#[test]
+fn a_cluster_honours_what_a_single_node_refuses_and_the_reverse() {
+    let unset = config("zookeeper.connect=a;auto.leader.rebalance.enable=false");
+    assert_eq!(unset.default_replication_factor, None);
+    assert_eq!(unset.groups.offsets_topic_replication_factor, None);
+    assert_eq!(unset.cluster.unwrap().preferred_leader_interval, None);
+    let set = config("zookeeper.connect=a;default.replication.factor=2");
+    assert_eq!(set.default_replication_factor, Some(2));
+    assert_eq!(config("zookeeper.set.acl=true;inter.broker.listener.name=X").cluster, None);
+}
+
+#[test]
+fn brokers_meet_at_the_named_listener_or_the_plain_one_or_the_first() {
+    let peer_listener = |settings| {
+        let shared = "zookeeper.connect=a;listener.security.protocol.map=A:PLAINTEXT,B:PLAINTEXT";
+        config(&format!("{shared};listeners={settings}")).cluster.unwrap().peer_listener
+    };
+    assert_eq!(peer_listener("A://:1,B://:2;inter.broker.listener.name=b"), "B");
+    assert_eq!(peer_listener("A://:1,PLAINTEXT://:2"), "PLAINTEXT");
+    assert_eq!(peer_listener("A://:1,B://:2"), "A");
+}
+
+#[test]
+fn a_loopback_address_draws_a_warning_if_zookeeper_is_elsewhere() {
+    let risks = |settings| cluster::risks(&config(settings));
+    assert_eq!(risks("zookeeper.connect=zk/a"), [Notice::Unreachable { host: "127.0.0.1".into() }]);
+    assert_eq!(risks("zookeeper.connect=localhost,[::1]:1/a"), []);
+    assert_eq!(risks("zookeeper.connect=zk;advertised.listeners=PLAINTEXT://k:1"), []);
 }
 
 #[test]
@@ -85,7 +123,7 @@ fn the_sample_file_gives_the_values_that_its_author_meant() {
     let topic = config.settings.topic_config(&own("")).unwrap();
     assert_eq!((topic.retention_ms, topic.segment_bytes), (Some(604_800_000), 1 << 30));
     let [Notice::Ignored(names)] = &notices[..] else { panic!("{notices:?}") };
-    assert_eq!(names.len(), 8);
+    assert_eq!(names.len(), 7);
     assert!(names.contains(&"num.io.threads".to_owned()) && !notices[0].is_warning());
 }
 
@@ -155,7 +193,11 @@ fn a_refusal_names_the_setting_and_says_what_to_do() {
         ("advertised.listeners=PLAINTEXT://0.0.0.0:1", "cannot connect to 0.0.0.0"),
         ("advertised.listeners=OTHER://k:1", "add OTHER to listeners"),
         ("zookeeper.connect=a:b", "like host1:2181"),
-        ("zookeeper.connect=a,b:2181/kafka", "--override zookeeper.connect="),
+        ("zookeeper.connect=a:1/kafka,b:1/kafka", "like host1:2181"),
+        ("zookeeper.set.acl=true;zookeeper.connect=a", "ACLs are not supported"),
+        ("zookeeper.ssl.client.enable=true;zookeeper.connect=a", "TLS"),
+        ("inter.broker.listener.name=X;zookeeper.connect=a", "one of listeners"),
+        ("offsets.topic.replication.factor=3", "set it to 1"),
         ("default.replication.factor=3", "set it to 1"),
         ("authorizer.class.name=kafka.security.authorizer.AclAuthorizer", "ACLs are not"),
         ("listener.name.a.ssl.client.auth=required", "TLS"),

@@ -18,6 +18,8 @@ pub struct TopicConfig {
     pub index_interval_bytes: u32,
     /// `None` for half the replicas, rounded up.
     pub min_insync_replicas: Option<i32>,
+    /// Whether a replica that may lack committed records leads when no other can.
+    pub unclean_election: bool,
     /// Whether `cleanup.policy` has `delete`.
     pub delete: bool,
     /// Whether `cleanup.policy` has `compact`.
@@ -41,6 +43,7 @@ impl TopicConfig {
             segment_ms: values.get("segment.ms"),
             index_interval_bytes: values.get("index.interval.bytes"),
             min_insync_replicas: values.configured("min.insync.replicas"),
+            unclean_election: values.get("unclean.leader.election.enable"),
             delete: items(&policy).any(|item| item == "delete"),
             compact,
             retention_ms: Some(values.get("retention.ms")).filter(|ms| *ms >= 0),

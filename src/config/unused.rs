@@ -93,15 +93,13 @@ pub(super) static IGNORED: &[Ignored] = &[
             offsets.topic.compression.codec server.max.startup.time.ms",
     },
     Ignored {
-        reason: "They concern other brokers, ZooKeeper or the KRaft controller",
-        names: "replica.* num.replica.* leader.* follower.* auto.leader.rebalance.enable \
-            unclean.leader.election.interval.ms eligible.leader.replicas.enable inter.broker.* \
-            controlled.shutdown.* controller.* control.plane.listener.name metadata.* \
-            early.start.listeners broker.id.generation.enable reserved.broker.max.id \
-            broker.heartbeat.interval.ms broker.session.timeout.ms request.timeout.ms \
-            initial.broker.registration.timeout.ms socket.connection.setup.* \
-            zookeeper.session.timeout.ms zookeeper.connection.timeout.ms zookeeper.sync.time.ms \
-            zookeeper.max.in.flight.requests zookeeper.set.acl zookeeper.clientCnxnSocket \
+        reason: "They tune Kafka's own replication, ZooKeeper client or KRaft controller",
+        names: "replica.* num.replica.* leader.* follower.* unclean.leader.election.interval.ms \
+            eligible.leader.replicas.enable inter.broker.* controlled.shutdown.* controller.* \
+            control.plane.listener.name metadata.* early.start.listeners \
+            broker.id.generation.enable reserved.broker.max.id broker.heartbeat.interval.ms \
+            request.timeout.ms initial.broker.registration.timeout.ms socket.connection.setup.* \
+            zookeeper.sync.time.ms zookeeper.max.in.flight.requests zookeeper.clientCnxnSocket \
             zookeeper.ssl.* zookeeper.metadata.migration.*",
     },
     Ignored {
@@ -169,8 +167,8 @@ pub(super) static UNSUPPORTED: &[Unsupported] = &[
         ],
     },
     Unsupported {
-        advice: "A KRaft quorum of several nodes is not supported; remove the setting to run a \
-            single node.",
+        advice: "A KRaft quorum of several nodes is not supported; remove the setting, and set \
+            `zookeeper.connect` for a cluster.",
         settings: &[
             ("process.roles", Only("broker,controller")),
             ("controller.quorum.voters", OneEntry),

@@ -164,7 +164,6 @@ def test_a_missing_file_or_missing_security_stops_the_start(new_broker):
 
 def test_a_clusters_file_runs_as_a_single_node_when_told_to(new_broker, topic):
     file, broker = KAFKA_FILES / "server.properties", new_broker({"log.dirs": None})
-    assert "--override zookeeper.connect=" in refusal(broker, file)
     broker.settings |= {"zookeeper.connect": "", "num.partitons": 5, "ssl.key.password": "hunter2"}
     with Connection(broker.start(file)) as client:
         assert client.create(topic, -1).num_partitions == 2
