@@ -9,6 +9,7 @@ pub mod coordinator;
 pub mod ids;
 pub mod metadata;
 pub mod node;
+pub mod peer;
 pub mod record;
 pub mod refusal;
 pub mod runtime;

@@ -49,8 +49,11 @@ pub trait Runtime: FileSystem + Clone + 'static {
         self.sleep_until(self.now() + duration.min(CENTURY))
     }
 
-    /// Random bits for ids. Not for secrets.
+    /// Random bits. In production they come from the kernel, and are fit for secrets.
     fn random(&self) -> u64;
+
+    /// Opens a connection, without blocking the core. The caller sets a time limit by dropping it.
+    fn connect(&self, host: &str, port: u16) -> impl Future<Output = io::Result<Self::Stream>>;
 
     /// Binds a connection to this core.
     fn attach(&self, socket: <Self::Stream as Stream>::Detached) -> Self::Stream;

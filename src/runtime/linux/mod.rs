@@ -1,5 +1,6 @@
 //! The production runtime: one pinned glommio executor a core. No other module names glommio.
 
+mod dial;
 mod files;
 mod loans;
 mod sockets;
@@ -153,6 +154,10 @@ impl Runtime for Linux {
         rustix::rand::getrandom(&mut bits, rustix::rand::GetRandomFlags::empty())
             .expect("every kernel with io_uring has getrandom");
         u64::from_ne_bytes(bits)
+    }
+
+    async fn connect(&self, host: &str, port: u16) -> io::Result<TcpStream> {
+        dial::connect(self, host, port).await
     }
 
     fn attach(&self, socket: Socket) -> TcpStream {

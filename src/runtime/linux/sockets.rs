@@ -23,7 +23,20 @@ pub struct Acceptor {
 /// A connection that belongs to no core.
 pub struct Socket {
     socket: net::TcpStream,
-    permit: OwnedSemaphorePermit,
+    /// The few connections that the broker opens itself need none.
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Socket {
+    pub(super) fn new(
+        socket: net::TcpStream,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        socket.set_nodelay(true)?;
+        SockRef::from(&socket).set_keepalive(true)?;
+        Ok(Self { socket, permit })
+    }
 }
 
 impl Acceptor {
@@ -44,10 +57,7 @@ impl Acceptor {
             }
         };
         let Ok(permit) = self.permits.clone().try_acquire_owned() else { return Ok(None) };
-        socket.set_nonblocking(true)?;
-        socket.set_nodelay(true)?;
-        SockRef::from(&socket).set_keepalive(true)?;
-        Ok(Some(Socket { socket, permit }))
+        Socket::new(socket, Some(permit)).map(Some)
     }
 }
 
@@ -59,7 +69,7 @@ pub struct TcpStream {
     drained: Cell<bool>,
     full: Cell<bool>,
     socket: PollableFd<net::TcpStream>,
-    permit: OwnedSemaphorePermit,
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 impl TcpStream {

@@ -60,6 +60,10 @@ impl Runtime for Machine {
         self.world.random()
     }
 
+    async fn connect(&self, _: &str, _: u16) -> std::io::Result<Socket> {
+        Err(std::io::ErrorKind::ConnectionRefused.into())
+    }
+
     fn attach(&self, socket: Socket) -> Socket {
         socket
     }

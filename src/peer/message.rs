@@ -1,0 +1,84 @@
+//! What brokers say to each other once they have shaken hands.
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use crate::ids::{ControllerEpoch, LeaderEpoch, MetadataVersion, Offset, PartitionId};
+use crate::storage::{Origin, Outline};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Message {
+    /// Asks the controller of `epoch` for the metadata after `version`.
+    Subscribe {
+        epoch: ControllerEpoch,
+        version: MetadataVersion,
+    },
+    Heartbeat {
+        applied: MetadataVersion,
+    },
+    /// One commit, or all of the metadata.
+    Metadata {
+        version: MetadataVersion,
+        is_snapshot: bool,
+        changes: Bytes,
+    },
+    /// Commands for the controller.
+    Request {
+        id: u64,
+        validate_only: bool,
+        commands: Bytes,
+    },
+    /// The outcomes show in the metadata from `version` on.
+    Response {
+        id: u64,
+        version: MetadataVersion,
+        outcomes: Bytes,
+    },
+    /// Asks whether the controller of `epoch` is gone.
+    Poll {
+        epoch: ControllerEpoch,
+    },
+    Vote {
+        controller_is_gone: bool,
+    },
+    Lead(Vec<Lead>),
+    Copy(Vec<Copied>),
+    Progress(Vec<Progress>),
+}
+
+/// A leader begins a round of replication, by telling a follower what its log looks like.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lead {
+    pub partition: PartitionId,
+    pub epoch: LeaderEpoch,
+    pub round: u32,
+    pub outline: Outline,
+}
+
+/// A stretch of the leader's log, which may be empty.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Copied {
+    pub partition: PartitionId,
+    pub epoch: LeaderEpoch,
+    pub round: u32,
+    pub from: Offset,
+    pub until: Offset,
+    pub watermark: Offset,
+    pub log_start: Offset,
+    pub deleted_below: Offset,
+    pub origin: Origin,
+    /// Sent in any number of parts, and received as one or none. No checksum of the frame covers
+    /// them: the receiver must check their own.
+    pub batches: SmallVec<[Bytes; 1]>,
+}
+
+/// How far a follower has come.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Progress {
+    pub partition: PartitionId,
+    pub epoch: LeaderEpoch,
+    pub round: u32,
+    pub in_step: bool,
+    pub flushed: Offset,
+    pub deleted_below: Offset,
+}

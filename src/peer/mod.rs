@@ -1,0 +1,26 @@
+//! Connections between brokers: the handshake, and the messages of `schemas/peer.fbs`.
+
+mod channel;
+mod decode;
+mod encode;
+mod error;
+mod frame;
+mod greeting;
+mod handshake;
+mod link;
+mod message;
+#[rustfmt::skip]
+#[allow(unsafe_code, warnings, clippy::all)]
+mod peer_generated;
+mod secret;
+#[cfg(test)]
+mod tests;
+
+pub use channel::{Channel, DetachedChannel};
+pub use error::PeerError;
+pub use frame::is_hello;
+pub use greeting::{Credentials, Purpose};
+pub use handshake::{answer, dial};
+pub use message::{Copied, Lead, Message, Progress};
+use peer_generated::wire;
+pub use secret::Secret;

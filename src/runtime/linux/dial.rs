@@ -1,0 +1,75 @@
+//! Opens connections to other hosts.
+
+use std::io::{self, ErrorKind};
+use std::net::{self, IpAddr, SocketAddr, ToSocketAddrs};
+use std::thread;
+use std::time::Duration;
+
+use futures_lite::FutureExt;
+use glommio::io::PollableFd;
+use socket2::{Domain, SockRef, Type};
+use tokio::sync::oneshot;
+
+use super::{Linux, Socket, TcpStream};
+use crate::runtime::Runtime;
+
+/// How long a silent address may hold up a host's next one.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+pub async fn connect(runtime: &Linux, host: &str, port: u16) -> io::Result<TcpStream> {
+    let addresses = resolve(host, port).await?;
+    let mut failures = Vec::new();
+    for (index, &address) in addresses.iter().enumerate() {
+        let next_is_due = async {
+            if index + 1 == addresses.len() {
+                std::future::pending::<()>().await;
+            }
+            runtime.sleep(PATIENCE).await;
+            Err(ErrorKind::TimedOut.into())
+        };
+        match connect_to(address).or(next_is_due).await {
+            Ok(socket) => return Ok(TcpStream::new(socket)),
+            Err(error) => failures.push(error),
+        }
+    }
+    // A refusal says more than an address that cannot be used, but not while another may be alive.
+    let weight = |error: &io::Error| {
+        (error.kind() == ErrorKind::TimedOut, error.kind() == ErrorKind::ConnectionRefused)
+    };
+    let failure = failures.into_iter().max_by_key(weight);
+    Err(failure.unwrap_or_else(|| io::Error::other(format!("{host} has no address"))))
+}
+
+async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    if let Ok(address) = host.parse::<IpAddr>() {
+        return Ok(vec![(address, port).into()]);
+    }
+    // A name server that hangs must not take up the executor's blocking threads, which files need.
+    let (report, resolved) = oneshot::channel();
+    let name = (host.to_owned(), port);
+    thread::Builder::new().name("resolver".into()).spawn(move || {
+        let _ = report.send(name.to_socket_addrs().map(Vec::from_iter));
+    })?;
+    resolved.await.map_err(io::Error::other)?
+}
+
+async fn connect_to(address: SocketAddr) -> io::Result<Socket> {
+    let socket =
+        socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+        _ => {}
+    }
+    let socket = PollableFd::new(net::TcpStream::from(socket))?;
+    socket.writable().await?;
+    let socket = socket.into_inner();
+    if let Some(error) = socket.take_error()? {
+        return Err(error);
+    }
+    // Dialling a free port of this host can connect the socket to itself, and block that port.
+    if socket.local_addr()? == address {
+        SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+        return Err(ErrorKind::ConnectionRefused.into());
+    }
+    Socket::new(socket, None)
+}
