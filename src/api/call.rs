@@ -74,7 +74,7 @@ impl<R: Runtime> Call<R> {
 
     /// Where this client reaches the brokers: on the listener that it came by.
     pub fn addresses(&self, image: &ClusterImage) -> impl Iterator<Item = Address> {
-        image.brokers.iter().filter_map(|broker| {
+        image.live_brokers().filter_map(|broker| {
             let listener = &*self.client.state.listener;
             let endpoint = broker.endpoints.iter().find(|it| it.listener == listener)?;
             Some(Address {

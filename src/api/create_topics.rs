@@ -1,7 +1,5 @@
 //! CreateTopics.
 
-use std::sync::Arc;
-
 use kafka_protocol::ResponseError::{InvalidConfig, InvalidReplicaAssignment, InvalidRequest};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
@@ -11,9 +9,9 @@ use kafka_protocol::messages::{self, CreateTopicsRequest, CreateTopicsResponse, 
 
 use super::call::{Call, Hangup, Reply, status};
 use super::decisions::decide_each;
-use crate::controller::{NewTopic, Placement};
+use crate::controller::{Command, NewTopic, Outcome, Placement};
 use crate::ids::BrokerId;
-use crate::metadata::Topic;
+use crate::metadata::BrokerIds;
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 
@@ -24,9 +22,7 @@ pub async fn handle<R: Runtime>(
     request: CreateTopicsRequest,
 ) -> Result<Reply, Hangup> {
     let entries = request.topics.into_iter().map(|topic| (topic.name.clone(), new_topic(topic)));
-    let outcomes = decide_each(&call, entries, request.validate_only, |controller, topic| {
-        controller.create_topic(topic)
-    });
+    let outcomes = decide_each(&call, entries, request.validate_only);
     let mut results: Vec<_> =
         outcomes.await.map(|(name, outcome)| result(&call, name, outcome)).collect();
     if request.validate_only {
@@ -35,7 +31,7 @@ pub async fn handle<R: Runtime>(
     call.reply(&CreateTopicsResponse::default().with_topics(results))
 }
 
-fn new_topic(mut asked: CreatableTopic) -> Result<NewTopic, Refusal> {
+fn new_topic(mut asked: CreatableTopic) -> Result<Command, Refusal> {
     let partitions = Some(asked.num_partitions).filter(|&count| count != -1);
     let replication_factor = Some(asked.replication_factor).filter(|&factor| factor != -1);
     let placement = if asked.assignments.is_empty() {
@@ -56,21 +52,23 @@ fn new_topic(mut asked: CreatableTopic) -> Result<NewTopic, Refusal> {
         Ok((setting.name.to_string(), setting.value.as_ref().ok_or_else(no_value)?.to_string()))
     });
     let overrides = overrides.collect::<Result<_, Refusal>>()?;
-    Ok(NewTopic { name: asked.name.to_string(), placement, overrides })
+    Ok(Command::CreateTopic(NewTopic { name: asked.name.to_string(), placement, overrides }))
 }
 
-pub fn replicas(ids: &[messages::BrokerId]) -> Vec<BrokerId> {
+pub fn replicas(ids: &[messages::BrokerId]) -> BrokerIds {
     ids.iter().map(|id| BrokerId(id.0)).collect()
 }
 
 fn result<R: Runtime>(
     call: &Call<R>,
     name: TopicName,
-    outcome: Result<Arc<Topic>, Refusal>,
+    outcome: Result<Outcome, Refusal>,
 ) -> CreatableTopicResult {
     let mut result = CreatableTopicResult::default().with_name(name);
     (result.error_code, result.error_message) = status(&outcome);
-    let Some(topic) = outcome.ok().filter(|_| call.version >= FIRST_VERSION_WITH_SETTINGS) else {
+    let Some(Outcome::Topic(topic)) =
+        outcome.ok().filter(|_| call.version >= FIRST_VERSION_WITH_SETTINGS)
+    else {
         return result;
     };
     let settings = call.shard().image().settings().describe_topic(&topic.overrides);
@@ -84,7 +82,7 @@ fn result<R: Runtime>(
     });
     result
         .with_topic_id(topic.id.0)
-        .with_num_partitions(topic.partitions.len() as i32)
-        .with_replication_factor(topic.partitions[0].replicas.len() as i16)
+        .with_num_partitions(topic.partitions)
+        .with_replication_factor(topic.replication_factor)
         .with_configs(Some(settings.collect()))
 }

@@ -6,7 +6,7 @@ use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse};
 
 use super::call::{Call, Hangup, Reply, status, text};
 use super::decisions::decide_each;
-use super::topic_ref::TopicRef;
+use crate::controller::{Command, Outcome, TopicKey};
 use crate::ids::TopicId;
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
@@ -18,21 +18,18 @@ pub async fn handle<R: Runtime>(
     let by_name = request.topic_names.into_iter().map(|name| (Some(name), uuid::Uuid::nil()));
     let by_either = request.topics.into_iter().map(|topic| (topic.name, topic.topic_id));
     let entries = by_name.chain(by_either).map(|(name, id)| {
-        let reference = match &name {
-            Some(name) if id.is_nil() => Ok(TopicRef::Name(name.0.clone())),
-            None if !id.is_nil() => Ok(TopicRef::Id(TopicId(id))),
+        let key = match &name {
+            Some(name) if id.is_nil() => Ok(TopicKey::Name(name.to_string())),
+            None if !id.is_nil() => Ok(TopicKey::Id(TopicId(id))),
             _ => Err(Refusal::new(InvalidRequest, "Give either a topic's name or its id.")),
         };
-        ((name, id), reference)
+        ((name, id), key.map(Command::DeleteTopic))
     });
-    let outcomes = decide_each(&call, entries, false, |controller, reference| {
-        let topic = reference.find(controller.image())?.clone();
-        controller.delete_topic(topic.id).map(|()| topic)
-    });
+    let outcomes = decide_each(&call, entries, false);
     let results = outcomes.await.map(|((name, id), outcome)| {
         let mut result = DeletableTopicResult::default().with_name(name).with_topic_id(id);
         (result.error_code, result.error_message) = status(&outcome);
-        if let Ok(topic) = outcome {
+        if let Ok(Outcome::Topic(topic)) = outcome {
             (result.name, result.topic_id) = (Some(text(&topic.name).into()), topic.id.0);
         }
         result

@@ -17,9 +17,7 @@ pub async fn handle<R: Runtime>(
         let fields = asked.configs.into_iter().map(|it| (it.name, it.config_operation, it.value));
         ((asked.resource_type, asked.resource_name), alteration(resource, false, fields))
     });
-    let outcomes = decide_each(&call, entries, request.validate_only, |controller, alteration| {
-        controller.alter_settings(alteration)
-    });
+    let outcomes = decide_each(&call, entries, request.validate_only);
     let results = outcomes.await.map(|(key, outcome)| {
         let mut result = AlterConfigsResourceResponse::default();
         (result.resource_type, result.resource_name) = key;

@@ -1,17 +1,18 @@
 //! Metadata, which also creates the topics that it is allowed to.
 
 use indexmap::IndexSet;
-use kafka_protocol::ResponseError;
+use kafka_protocol::ResponseError::{self, LeaderNotAvailable, TopicAlreadyExists};
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{self, MetadataRequest, MetadataResponse};
+use kafka_protocol::protocol::StrBytes;
 use rustc_hash::FxHashMap;
 
 use super::call::{Call, Hangup, Reply, text};
 use super::describe_cluster::CLUSTER_OPERATIONS;
 use super::topic_ref::TopicRef;
-use crate::controller::{NewTopic, check_topic_name};
+use crate::controller::{Command, NewTopic, check_topic_name};
 use crate::ids::{BrokerId, TopicId};
 use crate::metadata::{ClusterImage, Topic};
 use crate::runtime::Runtime;
@@ -59,7 +60,7 @@ pub async fn handle<R: Runtime>(call: Call<R>, request: MetadataRequest) -> Resu
     call.reply(&response)
 }
 
-/// Returns the errors of those that could not be created.
+/// Returns the error that each of them gets if it is still missing afterwards.
 async fn create_missing<R: Runtime>(
     call: &Call<R>,
     asked: &IndexSet<TopicRef>,
@@ -73,15 +74,16 @@ async fn create_missing<R: Runtime>(
     if names.is_empty() {
         return FxHashMap::default();
     }
-    let creation = call.shard().decide(move |controller| {
-        let refused = names.into_iter().filter_map(|name| {
-            let refusal =
-                controller.create_topic(NewTopic::with_defaults(name.to_string())).err()?;
-            Some((TopicRef::Name(name), refusal.error))
-        });
-        refused.collect()
+    let create = |name: &StrBytes| Command::CreateTopic(NewTopic::with_defaults(name.to_string()));
+    let decided = call.shard().decide(names.iter().map(create).collect(), false).await;
+    let mut outcomes = decided.unwrap_or_default().into_iter();
+    let errors = names.into_iter().map(|name| match outcomes.next() {
+        Some(Err(refusal)) if refusal.error != TopicAlreadyExists => {
+            (TopicRef::Name(name), refusal.error)
+        }
+        _ => (TopicRef::Name(name), LeaderNotAvailable),
     });
-    creation.await.unwrap_or_default()
+    errors.collect()
 }
 
 fn cluster<R: Runtime>(call: &Call<R>, image: &ClusterImage) -> MetadataResponse {

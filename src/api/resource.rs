@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::call::Call;
 use crate::config::Edit;
-use crate::controller::{Alteration, Resource};
+use crate::controller::{Alteration, Command, Resource};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 
@@ -34,7 +34,7 @@ pub fn alteration(
     resource: Result<Resource, Refusal>,
     replaces_all: bool,
     fields: impl Iterator<Item = (StrBytes, i8, Option<StrBytes>)>,
-) -> Result<Alteration, Refusal> {
+) -> Result<Command, Refusal> {
     let mut seen = FxHashSet::default();
     let edits = fields.map(|(name, operation, value)| {
         if !seen.insert(name.clone()) {
@@ -50,7 +50,8 @@ pub fn alteration(
         };
         Ok((name.to_string(), edit))
     });
-    Ok(Alteration { resource: resource?, replaces_all, edits: edits.collect::<Result<_, _>>()? })
+    let (resource, edits) = (resource?, edits.collect::<Result<_, _>>()?);
+    Ok(Command::AlterSettings(Alteration { resource, replaces_all, edits }))
 }
 
 fn invalid(message: impl Into<String>) -> Refusal {

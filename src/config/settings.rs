@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use indexmap::IndexSet;
+use serde::{Deserialize, Serialize};
 
 use super::format::items;
 use super::report::quoted;
@@ -14,7 +15,8 @@ use super::{ConfigError, Described, Kind, Source, TopicConfig, describe, table};
 pub type Overrides = BTreeMap<String, String>;
 
 /// A change to one setting.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Edit {
     Set(String),
     Delete,

@@ -2,7 +2,6 @@
 
 use kafka_protocol::ResponseError::{InvalidConfig, InvalidTopicException};
 
-use super::topics::DEFAULT_REPLICAS;
 use super::{Controller, NewTopic, Placement};
 use crate::config::TopicConfig;
 use crate::metadata::OFFSETS_TOPIC;
@@ -19,9 +18,8 @@ impl Controller<'_> {
             return Err(Refusal::new(InvalidTopicException, message));
         }
         let groups = &self.config.groups;
-        if let Placement::Spread { partitions, replication_factor } = &mut topic.placement {
+        if let Placement::Spread { partitions, .. } = &mut topic.placement {
             partitions.get_or_insert(groups.offsets_topic_partitions);
-            replication_factor.get_or_insert(self.image.brokers.len().min(DEFAULT_REPLICAS) as i16);
         }
         for (name, value) in [
             ("cleanup.policy", "compact".to_owned()),

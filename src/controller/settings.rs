@@ -1,15 +1,18 @@
 //! Changing the settings of topics and brokers.
 
 use kafka_protocol::ResponseError::{InvalidConfig, InvalidRequest};
+use serde::{Deserialize, Serialize};
 
 use super::offsets_topic::check_offsets_topic;
 use super::{Controller, check_topic_name};
-use crate::config::{ConfigError, Edit, Overrides, Source};
+use crate::config::{ConfigError, Edit, Overrides, Source, TopicConfig};
 use crate::ids::BrokerId;
 use crate::metadata::Change;
 use crate::refusal::Refusal;
 
 /// What has settings.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Resource {
     Topic(String),
     Broker(BrokerId),
@@ -17,6 +20,7 @@ pub enum Resource {
 }
 
 /// Takes effect as a whole, or not at all.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Alteration {
     pub resource: Resource,
     /// Whether the overrides that `edits` does not name are deleted.
@@ -25,7 +29,7 @@ pub struct Alteration {
 }
 
 impl Controller<'_> {
-    pub fn alter_settings(&mut self, alteration: Alteration) -> Result<(), Refusal> {
+    pub(super) fn alter_settings(&mut self, alteration: Alteration) -> Result<(), Refusal> {
         let Alteration { resource, replaces_all, edits } = alteration;
         let settings = self.image.settings().clone();
         let edit = |source, overrides: &mut Overrides| {
@@ -47,6 +51,7 @@ impl Controller<'_> {
                 self.check_topic_settings(&name, &overrides)?;
                 if overrides != topic.overrides {
                     self.decide(Change::ConfigureTopic { topic: topic.id, overrides });
+                    self.settle_topic(topic.id);
                 }
                 return Ok(());
             }
@@ -63,6 +68,7 @@ impl Controller<'_> {
                 .map_err(|error| Refusal::new(InvalidRequest, error.to_string()))?;
             self.image = image;
             self.changes.push(change);
+            self.settle_all();
         }
         Ok(())
     }
@@ -71,10 +77,10 @@ impl Controller<'_> {
         &self,
         name: &str,
         overrides: &Overrides,
-    ) -> Result<(), Refusal> {
+    ) -> Result<TopicConfig, Refusal> {
         let config = self.image.settings().topic_config(overrides).map_err(invalid_config)?;
         config.check().map_err(invalid_config)?;
-        check_offsets_topic(name, &config)
+        check_offsets_topic(name, &config).map(|()| config)
     }
 }
 

@@ -17,14 +17,15 @@ fn config(overrides: &[&str]) -> BrokerConfig {
 }
 
 fn empty_image(config: &BrokerConfig) -> ClusterImage {
-    let brokers = (1..=3).map(|id| Broker { id: BrokerId(id), rack: None, endpoints: Vec::new() });
     let cluster = ClusterId::generate(|| 7);
-    ClusterImage::new(cluster, BrokerId(1), brokers.collect(), config.settings.clone())
+    let mut image = ClusterImage::new(cluster, BrokerId(1), config.settings.clone());
+    (1..=3).for_each(|id| image.apply(&Change::SetBroker(Broker::example(id).into())).unwrap());
+    image
 }
 
 /// `TOPIC` has two partitions of two replicas.
 fn controller(config: &BrokerConfig) -> Controller<'_> {
-    let mut controller = Controller::new(empty_image(config), config, &|| fastrand::u64(..));
+    let mut controller = Controller::new(empty_image(config), config, &|| fastrand::u64(..), 0);
     let placement = Placement::Spread { partitions: Some(2), replication_factor: Some(2) };
     let topic = NewTopic { name: TOPIC.into(), placement, overrides: Overrides::new() };
     controller.create_topic(topic).unwrap();
@@ -121,7 +122,7 @@ fn only_the_latest_settings_must_fit_a_changed_file() {
     set(&mut it, topic(), &[("max.compaction.lag.ms", "10")]).unwrap();
     set(&mut it, topic(), &[]).unwrap();
     let (changes, _) = it.finish().unwrap();
-    assert!(replay(&changes[..2], &after).check_settings().is_err());
+    assert!(replay(&changes[..3], &after).check_settings().is_err());
     assert!(replay(&changes, &after).check_settings().is_ok());
 }
 

@@ -6,38 +6,44 @@ use kafka_protocol::ResponseError::{
     InvalidPartitions, InvalidReplicaAssignment, InvalidReplicationFactor, InvalidRequest,
     InvalidTopicException, PolicyViolation, TopicAlreadyExists, TopicDeletionDisabled,
 };
+use serde::{Deserialize, Serialize};
 
-use super::Controller;
-use crate::config::Overrides;
-use crate::ids::{BrokerId, LeaderEpoch, TopicId};
-use crate::metadata::{Change, PartitionState, Topic, TopicDefinition};
+use super::partition::{Gains, Revision};
+use super::placement::{assign_slots, candidates, spread};
+use super::{Controller, TopicKey, TopicSummary};
+use crate::config::{Overrides, TopicConfig};
+use crate::ids::{LeaderEpoch, TopicId};
+use crate::metadata::{BrokerIds, Change, OFFSETS_TOPIC, PartitionState, TopicDefinition};
 use crate::refusal::Refusal;
 
 /// With a partition's number, the longest name is the longest that a directory can have.
 const MAX_NAME_BYTES: usize = 249;
 const MAX_PARTITIONS_A_TOPIC: usize = 100_000;
 const MAX_PARTITIONS: usize = 200_000;
-pub const DEFAULT_REPLICAS: usize = 3;
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewTopic {
     pub name: String,
     pub placement: Placement,
     pub overrides: Overrides,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Placement {
     /// `None` takes the broker's default.
     Spread { partitions: Option<i32>, replication_factor: Option<i16> },
     /// Each partition's replicas, the preferred leader first.
-    Assigned(Vec<Vec<BrokerId>>),
+    Assigned(Vec<BrokerIds>),
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Growth {
     pub topic: String,
     /// With the partitions that the topic already has.
     pub count: i32,
     /// Each new partition's replicas, the preferred leader first.
-    pub assignment: Option<Vec<Vec<BrokerId>>>,
+    pub assignment: Option<Vec<BrokerIds>>,
 }
 
 impl NewTopic {
@@ -62,7 +68,7 @@ pub fn check_topic_name(name: &str) -> Result<(), Refusal> {
 }
 
 impl Controller<'_> {
-    pub fn create_topic(&mut self, mut topic: NewTopic) -> Result<Arc<Topic>, Refusal> {
+    pub(super) fn create_topic(&mut self, mut topic: NewTopic) -> Result<TopicSummary, Refusal> {
         self.prepare_offsets_topic(&mut topic)?;
         let NewTopic { name, placement, overrides } = topic;
         check_topic_name(&name)?;
@@ -77,37 +83,42 @@ impl Controller<'_> {
             let message = format!("Topic '{name}' collides with existing topic: {other}");
             return Err(Refusal::new(InvalidTopicException, message));
         }
-        let first_slot = self.image.next_slot();
-        let partitions = match placement {
+        // A default that is configured is a choice. The groups, though, must work from the start.
+        let takes_default_factor =
+            matches!(placement, Placement::Spread { replication_factor: None, .. })
+                && (name == OFFSETS_TOPIC || self.config.default_replication_factor.is_none());
+        let replicas = match placement {
             Placement::Spread { partitions, replication_factor } => {
                 let count =
                     self.check_count(0, partitions.unwrap_or(self.config.num_partitions))?;
-                self.spread(first_slot, count, self.replica_count(replication_factor)?)
+                let chosen = replication_factor.or(self.config.default_replication_factor);
+                let factor = self.check_factor(&name, chosen.filter(|_| !takes_default_factor))?;
+                spread(&self.image, &[], count, factor)
             }
             Placement::Assigned(replicas) => {
                 self.check_count(0, replicas.len().try_into().unwrap_or(i32::MAX))?;
                 self.check_assignment(&replicas, replicas[0].len())?;
-                replicas.into_iter().map(new_partition).collect()
+                replicas
             }
         };
-        self.check_topic_settings(&name, &overrides)?;
-        let id = TopicId::generate(self.random);
-        let reuses_name = self.image.name_was_deleted(&name);
+        let config = self.check_topic_settings(&name, &overrides)?;
         let definition = TopicDefinition {
-            id,
+            id: TopicId::generate(self.random),
+            reuses_name: self.image.name_was_deleted(&name),
             name: name.into(),
             overrides,
-            first_slot,
-            reuses_name,
-            partitions,
+            created_at_ms: self.wall_clock_ms,
+            takes_default_factor,
+            partitions: self.new_partitions(replicas, &config),
         };
+        let summary = TopicSummary::of(&definition);
         self.decide(Change::CreateTopic(Arc::new(definition)));
-        Ok(self.image.topic_by_id(id).expect("it has just been created").clone())
+        Ok(summary)
     }
 
-    pub fn grow_topic(&mut self, growth: Growth) -> Result<(), Refusal> {
+    pub(super) fn grow_topic(&mut self, growth: Growth) -> Result<(), Refusal> {
         let Growth { topic: name, count, assignment } = growth;
-        let topic = self.image.topic(&name).ok_or_else(Refusal::unknown_topic)?;
+        let topic = self.image.topic(&name).ok_or_else(Refusal::unknown_topic)?.clone();
         if topic.is_internal() {
             let message =
                 format!("{name} cannot grow, since its partition count places the groups.");
@@ -121,11 +132,14 @@ impl Controller<'_> {
             return Err(Refusal::new(InvalidPartitions, message));
         }
         let added = self.check_count(present, count)? - present;
-        let partitions = match assignment {
-            None => self.spread(topic.first_slot + present as u64, added, factor),
+        let replicas = match assignment {
+            None => {
+                let chosen = (!topic.takes_default_factor).then_some(factor as i16);
+                spread(&self.image, &topic.partitions, added, self.check_factor(&name, chosen)?)
+            }
             Some(replicas) if replicas.len() == added => {
                 self.check_assignment(&replicas, factor)?;
-                replicas.into_iter().map(new_partition).collect()
+                replicas
             }
             Some(replicas) => {
                 let assigned = replicas.len();
@@ -134,20 +148,45 @@ impl Controller<'_> {
                 return Err(Refusal::new(InvalidReplicaAssignment, message));
             }
         };
+        let partitions = self.new_partitions(replicas, &topic.config);
         self.decide(Change::AddPartitions { topic: topic.id, partitions });
         Ok(())
     }
 
-    pub fn delete_topic(&mut self, id: TopicId) -> Result<(), Refusal> {
+    pub(super) fn delete_topic(&mut self, key: &TopicKey) -> Result<TopicSummary, Refusal> {
+        let topic = match key {
+            TopicKey::Name(name) => self.image.topic(name).ok_or_else(Refusal::unknown_topic)?,
+            TopicKey::Id(id) => {
+                self.image.topic_by_id(*id).ok_or_else(Refusal::unknown_topic_id)?
+            }
+        };
         if !self.config.delete_topics {
             return Err(Refusal::new(TopicDeletionDisabled, "delete.topic.enable is false."));
         }
-        if let Some(topic) = self.image.topic_by_id(id).filter(|topic| topic.is_internal()) {
+        if topic.is_internal() {
             let message = format!("{} holds the groups; delete those instead.", topic.name);
             return Err(Refusal::new(InvalidRequest, message));
         }
-        self.decide(Change::DeleteTopic(id));
-        Ok(())
+        let summary = TopicSummary::of(topic);
+        self.decide(Change::DeleteTopic(summary.id));
+        Ok(summary)
+    }
+
+    fn new_partitions(
+        &mut self,
+        replicas: Vec<BrokerIds>,
+        config: &TopicConfig,
+    ) -> Vec<PartitionState> {
+        let (states, next_slots) = assign_slots(&self.image, replicas);
+        self.decide(Change::SetNextSlots(next_slots));
+        let mut gains = Gains::default();
+        // An assignment may name brokers that are away.
+        let settled = states.into_iter().map(|state| {
+            let mut revision = Revision::new(state, &self.image, config);
+            revision.settle(&mut gains);
+            PartitionState { leader_epoch: LeaderEpoch(0), ..revision.state }
+        });
+        settled.collect()
     }
 
     /// Checks that a topic with `present` partitions may have `wanted`.
@@ -165,11 +204,11 @@ impl Controller<'_> {
         Ok(wanted)
     }
 
-    fn replica_count(&self, requested: Option<i16>) -> Result<usize, Refusal> {
-        let brokers = self.image.brokers.len();
-        let Some(factor) = requested.or(self.config.default_replication_factor) else {
-            return Ok(brokers.min(DEFAULT_REPLICAS));
-        };
+    /// Without a `chosen` factor, the topic gets as much of the default as the brokers allow.
+    fn check_factor(&self, topic: &str, chosen: Option<i16>) -> Result<usize, Refusal> {
+        let brokers = candidates(&self.image).count();
+        let factor =
+            chosen.unwrap_or_else(|| self.default_factor(topic).min(brokers).max(1) as i16);
         usize::try_from(factor).ok().filter(|it| (1..=brokers).contains(it)).ok_or_else(|| {
             let message = format!(
                 "The replication factor is {factor}; it must be from 1 to the number of brokers, \
@@ -179,23 +218,14 @@ impl Controller<'_> {
         })
     }
 
-    fn spread(&self, first_slot: u64, count: usize, replicas: usize) -> Vec<PartitionState> {
-        let brokers = &self.image.brokers;
-        let place = |slot: usize| (slot..slot + replicas).map(|at| brokers[at % brokers.len()].id);
-        (first_slot as usize..)
-            .take(count)
-            .map(|slot| new_partition(place(slot).collect()))
-            .collect()
-    }
-
-    fn check_assignment(&self, partitions: &[Vec<BrokerId>], factor: usize) -> Result<(), Refusal> {
+    fn check_assignment(&self, partitions: &[BrokerIds], factor: usize) -> Result<(), Refusal> {
         let refuse = |message: String| Err(Refusal::new(InvalidReplicaAssignment, message));
         for replicas in partitions {
             if replicas.is_empty() || replicas.len() != factor {
                 return refuse("Every partition needs the same number of replicas, from 1.".into());
             }
             for (index, id) in replicas.iter().enumerate() {
-                if !self.image.brokers.iter().any(|broker| broker.id == *id) {
+                if self.image.broker(*id).is_none() {
                     return refuse(format!("There is no broker {id}."));
                 }
                 if replicas[..index].contains(id) {
@@ -205,9 +235,4 @@ impl Controller<'_> {
         }
         Ok(())
     }
-}
-
-fn new_partition(replicas: Vec<BrokerId>) -> PartitionState {
-    let (leader, in_sync) = (replicas[0], replicas.clone());
-    PartitionState { leader, leader_epoch: LeaderEpoch(0), replicas, in_sync }
 }

@@ -1,171 +1,139 @@
 //! A snapshot of the metadata. Copies share their memory, so taking one is cheap.
 
 use std::collections::BTreeMap;
-use std::ops::{Bound, Deref};
+use std::ops::Bound;
 use std::sync::Arc;
 
+use imbl::ordmap::DiffItem;
 use imbl::{OrdMap, OrdSet};
-use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use crate::config::{ConfigError, Overrides, Settings, TopicConfig};
-use crate::ids::{BrokerId, ClusterId, LeaderEpoch, PartitionId, ProducerId, TopicId};
-
-/// Holds the groups and their commits.
-pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
-
-/// The unit in which metadata is stored and passed on.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Change {
-    CreateTopic(Arc<TopicDefinition>),
-    AddPartitions {
-        topic: TopicId,
-        partitions: Vec<PartitionState>,
-    },
-    /// Replaces a topic's overrides.
-    ConfigureTopic {
-        topic: TopicId,
-        overrides: Overrides,
-    },
-    ConfigureBrokers(BrokerOverrides),
-    DeleteTopic(TopicId),
-    /// No data of the topics deleted so far is left.
-    ForgetDeletedTopics,
-    /// Every partition that this broker leads begins a new leader epoch.
-    RaiseLeaderEpochs(BrokerId),
-    /// The ids below this one may have been handed out.
-    ReserveProducerIds(ProducerId),
-}
-
-/// The brokers' settings that were set at run time.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct BrokerOverrides {
-    pub for_all: Overrides,
-    pub by_broker: BTreeMap<BrokerId, Overrides>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TopicDefinition {
-    pub id: TopicId,
-    pub name: Arc<str>,
-    /// The settings that were set on the topic itself.
-    pub overrides: Overrides,
-    /// Partitions take consecutive slots, and slots are dealt to the shards in turn.
-    pub first_slot: u64,
-    /// A topic of this name was deleted shortly before, and its producers may still be running.
-    pub reuses_name: bool,
-    pub partitions: Vec<PartitionState>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PartitionState {
-    pub leader: BrokerId,
-    pub leader_epoch: LeaderEpoch,
-    pub replicas: Vec<BrokerId>,
-    pub in_sync: Vec<BrokerId>,
-}
-
-#[derive(Debug)]
-pub struct Topic {
-    pub definition: Arc<TopicDefinition>,
-    /// The overrides on top of this broker's defaults.
-    pub config: TopicConfig,
-}
-
-impl Deref for Topic {
-    type Target = TopicDefinition;
-
-    fn deref(&self) -> &TopicDefinition {
-        &self.definition
-    }
-}
-
-impl TopicDefinition {
-    pub fn is_internal(&self) -> bool {
-        &*self.name == OFFSETS_TOPIC
-    }
-
-    pub fn partition(&self, index: i32) -> Option<&PartitionState> {
-        self.partitions.get(usize::try_from(index).ok()?)
-    }
-
-    pub fn partition_ids(&self) -> impl Iterator<Item = PartitionId> {
-        (0..self.partitions.len() as i32).map(|index| PartitionId { topic: self.id, index })
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Broker {
-    pub id: BrokerId,
-    pub rack: Option<String>,
-    pub endpoints: Vec<Endpoint>,
-}
-
-/// Where clients reach one of a broker's listeners.
-#[derive(Clone, Debug)]
-pub struct Endpoint {
-    pub listener: String,
-    pub host: String,
-    pub port: u16,
-}
+use super::{
+    Broker, BrokerOverrides, Change, Loads, PartitionState, Standing, Tombstone, Topic,
+    TopicDefinition,
+};
+use crate::config::{ConfigError, Overrides, Settings};
+use crate::ids::{BrokerId, ClusterId, MetadataVersion, PartitionId, ProducerId, TopicId};
 
 #[derive(Clone, Debug)]
 pub struct ClusterImage {
     pub cluster_id: ClusterId,
     pub controller: BrokerId,
-    /// The live ones.
-    pub brokers: Arc<[Broker]>,
+    pub version: MetadataVersion,
     /// The broker that holds this image, and whose defaults its topics have.
     holder: BrokerId,
     settings: Arc<Settings>,
     broker_overrides: Arc<BrokerOverrides>,
+    brokers: OrdMap<BrokerId, Arc<Broker>>,
     topics: OrdMap<Arc<str>, Arc<Topic>>,
     topics_by_id: OrdMap<TopicId, Arc<Topic>>,
     /// Each name with its dots as underscores, and as it is.
     flattened_names: OrdMap<String, Arc<str>>,
-    deleted_topics: OrdSet<TopicId>,
-    /// Those of `deleted_topics`, as far as this image has seen them.
-    deleted_names: OrdSet<Arc<str>>,
+    tombstones: OrdMap<TopicId, Tombstone>,
+    deleted_names: OrdSet<(Arc<str>, TopicId)>,
     partition_count: usize,
-    next_slot: u64,
+    loads: Arc<Loads>,
+    next_slots: Arc<BTreeMap<BrokerId, u32>>,
     next_producer_id: ProducerId,
 }
 
+/// A topic in an earlier image and in a later one.
+pub type TopicChange<'a> = (Option<&'a Arc<Topic>>, Option<&'a Arc<Topic>>);
+
 impl ClusterImage {
-    /// An empty cluster, which `holder` controls. `settings` are those that it was started with.
-    pub fn new(
-        cluster_id: ClusterId,
-        holder: BrokerId,
-        brokers: Vec<Broker>,
-        settings: Arc<Settings>,
-    ) -> Self {
+    /// An empty cluster. `settings` are those that `holder` was started with.
+    pub fn new(cluster_id: ClusterId, holder: BrokerId, settings: Arc<Settings>) -> Self {
         Self {
             cluster_id,
-            controller: holder,
-            brokers: brokers.into(),
+            controller: BrokerId::NOBODY,
+            version: MetadataVersion(0),
             holder,
             settings,
             broker_overrides: Arc::default(),
+            brokers: OrdMap::new(),
             topics: OrdMap::new(),
             topics_by_id: OrdMap::new(),
             flattened_names: OrdMap::new(),
-            deleted_topics: OrdSet::new(),
+            tombstones: OrdMap::new(),
             deleted_names: OrdSet::new(),
             partition_count: 0,
-            next_slot: 0,
+            loads: Arc::default(),
+            next_slots: Arc::default(),
             next_producer_id: ProducerId(0),
         }
+    }
+
+    /// Moves on to the next version. Fails, and changes nothing, if a setting is not valid.
+    pub fn commit(&mut self, changes: &[Change]) -> Result<(), ConfigError> {
+        let mut next = self.clone();
+        changes.iter().try_for_each(|change| next.apply(change))?;
+        next.version.0 += 1;
+        *self = next;
+        Ok(())
+    }
+
+    /// What `snapshot` describes, for the same cluster and holder.
+    pub fn restored(
+        &self,
+        version: MetadataVersion,
+        snapshot: &[Change],
+    ) -> Result<Self, ConfigError> {
+        let settings = self.settings.overridden(&Overrides::new(), &Overrides::new())?;
+        let mut image = Self::new(self.cluster_id, self.holder, settings.into());
+        image.commit(snapshot)?;
+        Ok(Self { version, ..image })
+    }
+
+    /// The fewest changes that lead from an empty image to this one.
+    pub fn as_changes(&self) -> Vec<Change> {
+        let mut changes = vec![
+            Change::ConfigureBrokers(self.broker_overrides().clone()),
+            Change::ReserveProducerIds(self.next_producer_id),
+            Change::SetController(self.controller),
+            Change::SetNextSlots(BTreeMap::clone(&self.next_slots)),
+        ];
+        changes.extend(self.brokers.values().cloned().map(Change::SetBroker));
+        changes.extend(self.topics().map(|topic| Change::CreateTopic(topic.definition.clone())));
+        changes.extend(self.tombstones().cloned().map(Change::SetTombstone));
+        changes
+    }
+
+    /// Each topic that differs, by id. What the two images share is not looked at.
+    pub fn changed_topics<'a>(&'a self, earlier: &'a Self) -> Vec<TopicChange<'a>> {
+        let changes = earlier.topics_by_id.diff(&self.topics_by_id).map(|item| match item {
+            DiffItem::Add(_, after) => (None, Some(after)),
+            DiffItem::Update { old: (_, before), new: (_, after) } => (Some(before), Some(after)),
+            DiffItem::Remove(_, before) => (Some(before), None),
+        });
+        changes.collect()
     }
 
     /// Fails, and changes nothing, if a setting's name or value is not valid.
     pub fn apply(&mut self, change: &Change) -> Result<(), ConfigError> {
         match change {
-            Change::CreateTopic(definition) => self.define(definition.clone())?,
-            Change::AddPartitions { topic, partitions } => {
-                self.redefine(*topic, |it| it.partitions.extend_from_slice(partitions))?;
+            Change::CreateTopic(definition) => {
+                self.define(definition.clone())?;
+                self.flattened_names.insert(flatten(&definition.name), definition.name.clone());
+                self.count_in(&definition.partitions);
             }
+            Change::AddPartitions { topic, partitions } => self.edit(*topic, |image, all| {
+                all.extend_from_slice(partitions);
+                image.count_in(partitions);
+            }),
+            Change::UpdatePartitions { topic, partitions } => self.edit(*topic, |image, all| {
+                for (index, after) in partitions {
+                    let Some(state) = all.get_mut(*index as usize) else { continue };
+                    if state.replicas != after.replicas {
+                        Arc::make_mut(&mut image.loads).replace(&state.replicas, &after.replicas);
+                    }
+                    state.clone_from(after);
+                }
+            }),
             Change::ConfigureTopic { topic, overrides } => {
-                self.redefine(*topic, |it| it.overrides = overrides.clone())?;
+                if let Some(topic) = self.topic_by_id(*topic) {
+                    let (overrides, rest) = (overrides.clone(), TopicDefinition::clone(topic));
+                    self.define(TopicDefinition { overrides, ..rest }.into())?;
+                }
             }
             Change::ConfigureBrokers(overrides) => {
                 let own = overrides.by_broker.get(&self.holder).cloned().unwrap_or_default();
@@ -175,25 +143,16 @@ impl ClusterImage {
                     self.define(topic.definition.clone())?;
                 }
             }
-            Change::DeleteTopic(id) => {
-                self.deleted_names.extend(self.topics_by_id.get(id).map(|it| it.name.clone()));
-                self.remove(*id);
-                self.deleted_topics.insert(*id);
-            }
-            Change::RaiseLeaderEpochs(leader) => {
-                for topic in self.topics.clone().values() {
-                    let mut definition = TopicDefinition::clone(topic);
-                    let led = definition.partitions.iter_mut().filter(|it| it.leader == *leader);
-                    led.for_each(|partition| partition.leader_epoch.0 += 1);
-                    self.insert(Topic {
-                        definition: definition.into(),
-                        config: topic.config.clone(),
-                    });
+            Change::DeleteTopic(id) => self.delete(*id),
+            Change::SetTombstone(tombstone) => self.set_tombstone(tombstone.clone()),
+            Change::RemoveTombstone(id) => {
+                if let Some(tombstone) = self.tombstones.remove(id) {
+                    self.deleted_names.remove(&(tombstone.name, *id));
                 }
             }
-            Change::ForgetDeletedTopics => {
-                (self.deleted_topics, self.deleted_names) = Default::default()
-            }
+            Change::SetBroker(broker) => _ = self.brokers.insert(broker.id, broker.clone()),
+            Change::SetController(id) => self.controller = *id,
+            Change::SetNextSlots(slots) => Arc::make_mut(&mut self.next_slots).extend(slots),
             Change::ReserveProducerIds(end) => self.next_producer_id = *end,
         }
         Ok(())
@@ -213,44 +172,59 @@ impl ClusterImage {
         Ok(())
     }
 
-    fn redefine(
-        &mut self,
-        id: TopicId,
-        edit: impl FnOnce(&mut TopicDefinition),
-    ) -> Result<(), ConfigError> {
-        let Some(topic) = self.topic_by_id(id) else { return Ok(()) };
-        let mut definition = TopicDefinition::clone(topic);
-        edit(&mut definition);
-        self.define(definition.into())
+    fn edit(&mut self, id: TopicId, edit: impl FnOnce(&mut Self, &mut Vec<PartitionState>)) {
+        let Some(topic) = self.topic_by_id(id) else { return };
+        let (mut definition, config) = (TopicDefinition::clone(topic), topic.config.clone());
+        edit(self, &mut definition.partitions);
+        self.insert(Topic { definition: definition.into(), config });
     }
 
     fn insert(&mut self, topic: Topic) {
-        self.remove(topic.id);
-        self.flattened_names.insert(flatten(&topic.name), topic.name.clone());
-        self.partition_count += topic.partitions.len();
-        self.next_slot = self.next_slot.max(topic.first_slot + topic.partitions.len() as u64);
         let topic = Arc::new(topic);
         self.topics.insert(topic.name.clone(), topic.clone());
         self.topics_by_id.insert(topic.id, topic);
     }
 
-    fn remove(&mut self, id: TopicId) {
-        if let Some(topic) = self.topics_by_id.remove(&id) {
-            self.topics.remove(&topic.name);
-            self.flattened_names.remove(&flatten(&topic.name));
-            self.partition_count -= topic.partitions.len();
-        }
+    fn count_in(&mut self, partitions: &[PartitionState]) {
+        self.partition_count += partitions.len();
+        Arc::make_mut(&mut self.loads).add(partitions);
     }
 
-    /// The fewest changes that lead from an empty image to this one.
-    pub fn as_changes(&self) -> Vec<Change> {
-        let topics = self.topics().map(|topic| Change::CreateTopic(topic.definition.clone()));
-        let deleted = self.deleted_topics.iter().copied().map(Change::DeleteTopic);
-        let start = [
-            Change::ConfigureBrokers(self.broker_overrides().clone()),
-            Change::ReserveProducerIds(self.next_producer_id),
-        ];
-        start.into_iter().chain(topics).chain(deleted).collect()
+    fn delete(&mut self, id: TopicId) {
+        let Some(topic) = self.topics_by_id.remove(&id) else { return };
+        self.topics.remove(&topic.name);
+        self.flattened_names.remove(&flatten(&topic.name));
+        self.partition_count -= topic.partitions.len();
+        Arc::make_mut(&mut self.loads).remove(&topic.partitions);
+        self.set_tombstone(topic.tombstone());
+    }
+
+    fn set_tombstone(&mut self, tombstone: Tombstone) {
+        self.deleted_names.insert((tombstone.name.clone(), tombstone.topic));
+        self.tombstones.insert(tombstone.topic, tombstone);
+    }
+
+    pub fn holder(&self) -> BrokerId {
+        self.holder
+    }
+
+    /// Also one that is gone.
+    pub fn broker(&self, id: BrokerId) -> Option<&Broker> {
+        self.brokers.get(&id).map(|broker| &**broker)
+    }
+
+    /// All that have ever registered, by id.
+    pub fn brokers(&self) -> impl Iterator<Item = &Broker> {
+        self.brokers.values().map(|broker| &**broker)
+    }
+
+    /// Those that are live or draining, by id.
+    pub fn live_brokers(&self) -> impl Iterator<Item = &Broker> {
+        self.brokers().filter(|broker| broker.standing != Standing::Gone)
+    }
+
+    pub fn standing(&self, id: BrokerId) -> Standing {
+        self.broker(id).map_or(Standing::Gone, |broker| broker.standing)
     }
 
     /// Those in effect on this broker.
@@ -286,24 +260,39 @@ impl ClusterImage {
         self.flattened_names.get(&flatten(name)).map(|name| &**name)
     }
 
+    pub fn partition(&self, id: PartitionId) -> Option<&PartitionState> {
+        self.topic_by_id(id.topic)?.partition(id.index)
+    }
+
+    pub fn tombstones(&self) -> impl Iterator<Item = &Tombstone> {
+        self.tombstones.values()
+    }
+
+    /// Those of which some broker may have data left.
+    pub fn deleted_topics(&self) -> impl Iterator<Item = TopicId> {
+        self.tombstones.keys().copied()
+    }
+
     pub fn was_deleted(&self, id: TopicId) -> bool {
-        self.deleted_topics.contains(&id)
+        self.tombstones.contains_key(&id)
     }
 
     pub fn name_was_deleted(&self, name: &str) -> bool {
-        self.deleted_names.contains(name)
-    }
-
-    pub fn has_deleted_topics(&self) -> bool {
-        !self.deleted_topics.is_empty()
+        let first = (Arc::from(name), TopicId(Uuid::nil()));
+        self.deleted_names.get_next(&first).is_some_and(|(found, _)| **found == *name)
     }
 
     pub fn partition_count(&self) -> usize {
         self.partition_count
     }
 
-    pub fn next_slot(&self) -> u64 {
-        self.next_slot
+    pub fn loads(&self) -> &Loads {
+        &self.loads
+    }
+
+    /// `None` if no partition has ever been placed with this preferred leader.
+    pub fn next_slot(&self, leader: BrokerId) -> Option<u32> {
+        self.next_slots.get(&leader).copied()
     }
 
     pub fn next_producer_id(&self) -> ProducerId {

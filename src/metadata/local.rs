@@ -1,23 +1,39 @@
 //! The metadata of a single node, in one file of a data directory.
 //!
-//! Each line is a CRC-32 and some JSON: first the cluster's id, then one list of changes a commit.
-//! The file is rewritten at each start, and whenever it has doubled.
+//! Each line is a CRC-32 and some JSON: first the format and the cluster's id, then one list of
+//! changes a commit. The file is rewritten at each start, and whenever it has doubled.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use serde::Serialize;
+use futures_util::{FutureExt, TryFutureExt};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use super::{Change, ClusterImage, MetadataStore};
+use super::{Change, ClusterImage, MetadataStore, StoreError, format_1};
 use crate::ids::ClusterId;
 use crate::runtime::{Flush, Runtime};
 use crate::storage::layout::invalid;
 
 const FILE_NAME: &str = "cluster.metadata";
+const FORMAT: u32 = 2;
 const LEAST_BYTES_TO_REWRITE: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Header {
+    Format1(ClusterId),
+    Numbered { format: u32, cluster: ClusterId },
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+enum Unreadable {
+    #[error("line {0} is corrupt; restore the file")]
+    Line(usize),
+    #[error("the file has format {0}, but this corelog reads format {FORMAT}; run a newer release")]
+    Format(u32),
+}
 
 pub struct LocalStore<R> {
     runtime: R,
@@ -39,8 +55,7 @@ impl<R: Runtime> LocalStore<R> {
     ) -> io::Result<Option<(ClusterId, Vec<Change>)>> {
         let path = Self::path(directory);
         let Some(contents) = runtime.read_file(&path).await? else { return Ok(None) };
-        let corrupt = |line| invalid(&path, format!("line {line} is corrupt; restore the file"));
-        parse(&contents).map(Some).map_err(corrupt)
+        parse(&contents).map(Some).map_err(|problem| invalid(&path, problem.to_string()))
     }
 
     /// Replaces what the directory holds with `image`.
@@ -52,7 +67,8 @@ impl<R: Runtime> LocalStore<R> {
     }
 
     async fn rewrite(&mut self, image: &ClusterImage) -> io::Result<()> {
-        let contents = [line(&image.cluster_id), line(&image.as_changes())].concat();
+        let header = Header::Numbered { format: FORMAT, cluster: image.cluster_id };
+        let contents = [line(&header), line(&image.as_changes())].concat();
         (self.bytes, self.rewritten_bytes) = (contents.len() as u64, contents.len() as u64);
         self.runtime.replace_file(&self.path, contents).await
     }
@@ -72,14 +88,14 @@ impl<R: Runtime> MetadataStore for LocalStore<R> {
         &'a mut self,
         changes: &'a [Change],
         after: &'a ClusterImage,
-    ) -> LocalBoxFuture<'a, io::Result<()>> {
+    ) -> LocalBoxFuture<'a, Result<(), StoreError>> {
         let commit = async {
             if self.failed {
                 return Err(invalid(&self.path, "an earlier write has failed; restart the broker"));
             }
             self.write(changes, after).await.inspect_err(|_| self.failed = true)
         };
-        commit.boxed_local()
+        commit.map_err(StoreError::Failed).boxed_local()
     }
 }
 
@@ -94,21 +110,29 @@ fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
     intact.then(|| serde_json::from_str(json).ok())?
 }
 
-/// Fails with the number of a corrupt line.
-fn parse(contents: &[u8]) -> Result<(ClusterId, Vec<Change>), usize> {
+fn parse(contents: &[u8]) -> Result<(ClusterId, Vec<Change>), Unreadable> {
     let mut lines = contents.split_inclusive(|&byte| byte == b'\n');
-    let cluster_id = lines.next().and_then(parse_line).ok_or(1_usize)?;
-    let mut changes: Vec<Change> = lines.next().and_then(parse_line).ok_or(2_usize)?;
+    match lines.next().and_then(parse_line).ok_or(Unreadable::Line(1))? {
+        Header::Format1(cluster) => Ok((cluster, format_1::migrate(parse_commits(lines)?))),
+        Header::Numbered { format: FORMAT, cluster } => Ok((cluster, parse_commits(lines)?)),
+        Header::Numbered { format, .. } => Err(Unreadable::Format(format)),
+    }
+}
+
+fn parse_commits<'a, T: DeserializeOwned>(
+    mut lines: impl Iterator<Item = &'a [u8]>,
+) -> Result<Vec<T>, Unreadable> {
+    let mut changes: Vec<T> = lines.next().and_then(parse_line).ok_or(Unreadable::Line(2))?;
     let mut lines = (3..).zip(lines).peekable();
     while let Some((number, line)) = lines.next() {
-        match parse_line::<Vec<Change>>(line) {
+        match parse_line::<Vec<T>>(line) {
             Some(commit) => changes.extend(commit),
             // A commit that a crash cut off lacks its end, or has zeros for some of its sectors.
             None if lines.peek().is_none() && (!line.ends_with(b"\n") || line.contains(&0)) => {}
-            None => return Err(number),
+            None => return Err(Unreadable::Line(number)),
         }
     }
-    Ok((cluster_id, changes))
+    Ok(changes)
 }
 
 #[cfg(test)]
@@ -118,7 +142,8 @@ mod tests {
 
     fn file() -> Vec<u8> {
         let commit = |end| line(&[Change::ReserveProducerIds(ProducerId(end))]);
-        [line(&ClusterId::generate(|| 7)), commit(1), commit(2), commit(3)].concat()
+        let header = Header::Numbered { format: FORMAT, cluster: ClusterId::generate(|| 7) };
+        [line(&header), commit(1), commit(2), commit(3)].concat()
     }
 
     #[test]
@@ -138,7 +163,7 @@ mod tests {
         for (number, (end, _)) in (1..).zip(ends) {
             let mut changed = whole.clone();
             changed[end - 3] ^= 1;
-            assert_eq!(parse(&changed).unwrap_err(), number);
+            assert_eq!(parse(&changed).unwrap_err(), Unreadable::Line(number));
         }
     }
 }

@@ -4,8 +4,9 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::ids::{BrokerId, ClusterId, TopicId};
-use crate::metadata::{Broker, ClusterImage, Endpoint, LocalStore};
+use crate::controller::Command;
+use crate::ids::{BrokerId, ClusterId, Incarnation, TopicId};
+use crate::metadata::{Broker, ClusterImage, Endpoint, LocalStore, Standing};
 use crate::runtime::Runtime;
 use crate::shard::Shard;
 use crate::storage::directory::{Catalog, DataDirectory};
@@ -17,14 +18,26 @@ const DEFAULT_BROKER_ID: BrokerId = BrokerId(1);
 /// Loads the metadata and recovers every partition. On return clients can be served.
 pub async fn start<R: Runtime>(first: &Rc<Shard<R>>, endpoints: Vec<Endpoint>) -> io::Result<()> {
     let runtime = &first.runtime;
-    let image = load_metadata(first, endpoints).await?;
+    let image = load_metadata(first).await?;
+    let earlier = image.broker(image.holder()).map_or(0, |it| it.incarnation.0);
+    let broker = Broker {
+        id: image.holder(),
+        incarnation: Incarnation(earlier + 1),
+        rack: first.config.rack.clone(),
+        peer_endpoint: endpoints[0].clone(),
+        endpoints,
+        shards: first.shard_count(),
+        directories: Vec::new(),
+        standing: Standing::Live,
+    };
+    let cleaned = image.deleted_topics().collect();
     let mut directories = Vec::new();
     for root in &first.config.log_dirs {
         directories.push(DataDirectory::open(runtime, root, first.shard_count(), &image).await?);
     }
 
     let directories: Arc<[DataDirectory]> = directories.into();
-    let (shared, broker_id) = (directories.clone(), image.controller);
+    let (shared, broker_id) = (directories.clone(), image.holder());
     let recoveries =
         first.call_all(async move |shard| shard.recover(broker_id, image, &shared).await);
     let found_unknown = recoveries.await.into_iter().collect::<io::Result<Vec<_>>>()?;
@@ -32,11 +45,11 @@ pub async fn start<R: Runtime>(first: &Rc<Shard<R>>, endpoints: Vec<Endpoint>) -
         directory.finish_recovery(runtime, found_unknown.iter().any(|shard| shard[index])).await?;
     }
     first.call_all(async |shard| shard.start()).await;
-    let restart = first.decide(move |controller| {
-        controller.forget_deleted_topics();
-        controller.broker_restarted(broker_id);
+    let restart = first.decide_here(move |controller| {
+        controller.take_over(broker_id);
+        controller.execute(Command::Register { broker, damaged: Vec::new(), cleaned })
     });
-    restart.await.map_err(|refusal| io::Error::other(refusal.message))
+    restart.await.flatten().map(drop).map_err(|refusal| io::Error::other(refusal.message))
 }
 
 /// Leaves the data directories as a clean stop does. No request is served afterwards.
@@ -46,10 +59,7 @@ pub async fn stop<R: Runtime>(first: &Rc<Shard<R>>) -> io::Result<()> {
 }
 
 /// Checks that the directories are this broker's, and hands their metadata to the controller.
-async fn load_metadata<R: Runtime>(
-    first: &Shard<R>,
-    endpoints: Vec<Endpoint>,
-) -> io::Result<ClusterImage> {
+async fn load_metadata<R: Runtime>(first: &Shard<R>) -> io::Result<ClusterImage> {
     let (runtime, config) = (&first.runtime, &first.config);
     let mut identities = Vec::new();
     let mut stored = None;
@@ -75,9 +85,8 @@ async fn load_metadata<R: Runtime>(
     };
 
     let id = config.broker_id.or(known.map(|known| known.broker)).unwrap_or(DEFAULT_BROKER_ID);
-    let broker = Broker { id, rack: config.rack.clone(), endpoints };
-    let mut image = ClusterImage::new(cluster_id, id, vec![broker], config.settings.clone());
-    let replayed = changes.iter().try_for_each(|change| image.apply(change));
+    let mut image = ClusterImage::new(cluster_id, id, config.settings.clone());
+    let replayed = image.commit(&changes);
     replayed.and_then(|()| image.check_settings()).map_err(|error| {
         io::Error::other(format!("a stored setting conflicts with this configuration: {error}"))
     })?;

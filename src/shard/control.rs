@@ -9,7 +9,7 @@ use kafka_protocol::ResponseError;
 use tokio::sync::Mutex;
 
 use super::Shard;
-use crate::controller::Controller;
+use crate::controller::{Command, Controller, Outcome};
 use crate::ids::{ProducerId, ShardId};
 use crate::metadata::{Change, ClusterImage, MetadataStore};
 use crate::refusal::Refusal;
@@ -31,11 +31,19 @@ impl<R: Runtime> Shard<R> {
     }
 
     /// Has the controller decide something. On return it is durable, and in effect on every shard.
-    pub async fn decide<T: Send + 'static>(
+    pub async fn decide(
         self: &Rc<Self>,
-        decision: impl FnOnce(&mut Controller<'_>) -> T + Send + 'static,
-    ) -> Result<T, Refusal> {
-        self.call(HOST, async |host| host.decide_here(decision).await).await
+        commands: Vec<Command>,
+        validate_only: bool,
+    ) -> Result<Vec<Result<Outcome, Refusal>>, Refusal> {
+        let decision = move |controller: &mut Controller<'_>| {
+            let outcomes = commands.into_iter().map(|it| controller.execute(it)).collect();
+            if validate_only {
+                controller.discard();
+            }
+            outcomes
+        };
+        self.call(HOST, async move |host| host.decide_here(decision).await).await
     }
 
     pub async fn new_producer_id(self: &Rc<Self>) -> Result<ProducerId, Refusal> {
@@ -47,9 +55,9 @@ impl<R: Runtime> Shard<R> {
                 }
                 // Of those that queued up for a block, only the first reserves one.
                 let reserve = |controller: &mut Controller<'_>| {
-                    ids.borrow().is_empty().then(|| controller.reserve_producer_ids())
+                    ids.borrow().is_empty().then(|| controller.execute(Command::ReserveProducerIds))
                 };
-                if let Some(block) = shard.decide_here(reserve).await? {
+                if let Some(Ok(Outcome::ProducerIds(block))) = shard.decide_here(reserve).await? {
                     ids.replace(block);
                 }
             }
@@ -66,13 +74,18 @@ impl<R: Runtime> Shard<R> {
         self.controller.get().expect("the controller starts before any client is served")
     }
 
-    async fn decide_here<T>(
+    pub async fn decide_here<T>(
         self: &Rc<Self>,
         decision: impl FnOnce(&mut Controller<'_>) -> T,
     ) -> Result<T, Refusal> {
         let mut store = self.host().store.lock().await;
         let random = || self.runtime.random();
-        let mut controller = Controller::new((*self.image()).clone(), &self.config, &random);
+        let mut controller = Controller::new(
+            (*self.image()).clone(),
+            &self.config,
+            &random,
+            self.runtime.wall_clock_ms(),
+        );
         let outcome = decision(&mut controller);
         if let Some((changes, image)) = controller.finish() {
             // A load tells a deleted topic's commits by its name, so that must stay free until then.

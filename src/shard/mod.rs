@@ -87,7 +87,7 @@ impl<R: Runtime> Seat<R> {
     pub fn occupy(self, runtime: R) -> Rc<Shard<R>> {
         let nobody = BrokerId(-1);
         let (no_cluster, settings) = (ClusterId(uuid::Uuid::nil()), self.config.settings.clone());
-        let no_image = ClusterImage::new(no_cluster, nobody, Vec::new(), settings);
+        let no_image = ClusterImage::new(no_cluster, nobody, settings);
         let shard = Rc::new(Shard {
             runtime,
             id: self.id,
@@ -125,7 +125,7 @@ impl<R: Runtime> Shard<R> {
 
     /// The shard that owns one of a topic's partitions.
     pub fn owner(&self, topic: &TopicDefinition, partition: i32) -> ShardId {
-        ShardId(((topic.first_slot + partition as u64) % self.shard_count() as u64) as usize)
+        ShardId(topic.partitions[partition as usize].slot as usize % self.shard_count())
     }
 
     /// Has `message` run on a shard, after all that this one has posted there before.

@@ -93,14 +93,14 @@ impl<R: Runtime> Shard<R> {
                         previous.topic_by_id(*id).into_iter().flat_map(|it| it.partition_ids());
                     deleted.extend(ids.filter_map(|id| self.partitions.borrow_mut().remove(&id)));
                 }
-                Change::RaiseLeaderEpochs(_) => {
-                    for (id, partition) in self.partitions.borrow().iter() {
-                        let topic = next.topic_by_id(id.topic);
-                        let state = topic.and_then(|topic| topic.partition(id.index));
-                        state.inspect(|state| partition.leader_epoch.set(state.leader_epoch));
+                Change::UpdatePartitions { topic, partitions } => {
+                    for (index, state) in partitions {
+                        let id = PartitionId { topic: *topic, index: *index };
+                        let partitions = self.partitions.borrow();
+                        partitions.get(&id).inspect(|it| it.leader_epoch.set(state.leader_epoch));
                     }
                 }
-                Change::ForgetDeletedTopics | Change::ReserveProducerIds(_) => {}
+                _ => {}
             }
         }
         let stores = self.stores.borrow().clone();

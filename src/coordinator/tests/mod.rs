@@ -25,8 +25,8 @@ use uuid::Uuid;
 
 use super::*;
 use crate::config::BrokerConfig;
-use crate::controller::{Controller, NewTopic, Placement};
-use crate::ids::{BrokerId, ClusterId};
+use crate::controller::{Command, Controller, NewTopic, Placement};
+use crate::ids::ClusterId;
 use crate::metadata::{Broker, Change};
 
 const GROUP: StrBytes = StrBytes::from_static_str("readers");
@@ -115,15 +115,21 @@ impl Rig {
     fn new(configure: impl FnOnce(&mut GroupConfig)) -> Self {
         static DEFAULTS: LazyLock<BrokerConfig> =
             LazyLock::new(|| BrokerConfig::load(None, &[]).unwrap().0);
-        let broker = Broker { id: BrokerId(1), rack: None, endpoints: Vec::new() };
+        let broker = Broker::example(1);
         let (cluster, settings) = (ClusterId::generate(|| 7), DEFAULTS.settings.clone());
-        let image = ClusterImage::new(cluster, broker.id, vec![broker], settings);
-        let mut controller = Controller::new(image, &DEFAULTS, &|| fastrand::u64(..));
+        let image = ClusterImage::new(cluster, broker.id, settings);
+        let mut controller = Controller::new(image, &DEFAULTS, &|| fastrand::u64(..), 0);
+        controller
+            .execute(Command::Register { broker, damaged: Vec::new(), cleaned: Vec::new() })
+            .unwrap();
         for name in [TOPIC, OTHER_TOPIC] {
             let placement =
                 Placement::Spread { partitions: Some(PARTITIONS), replication_factor: None };
             controller
-                .create_topic(NewTopic { placement, ..NewTopic::with_defaults(name.into()) })
+                .execute(Command::CreateTopic(NewTopic {
+                    placement,
+                    ..NewTopic::with_defaults(name.into())
+                }))
                 .unwrap();
         }
         let mut config = DEFAULTS.groups.clone();

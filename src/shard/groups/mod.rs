@@ -12,7 +12,7 @@ use kafka_protocol::ResponseError::{self, CoordinatorNotAvailable, NotCoordinato
 use tokio::sync::oneshot;
 
 use super::Shard;
-use crate::controller::NewTopic;
+use crate::controller::{Command, NewTopic};
 use crate::coordinator::{Context, Coordinator, partition_of};
 use crate::ids::{BrokerId, PartitionId, ShardId};
 use crate::metadata::{ClusterImage, OFFSETS_TOPIC};
@@ -130,12 +130,10 @@ impl<R: Runtime> Shard<R> {
     }
 
     async fn create_offsets_topic(self: &Rc<Self>) -> Result<(), Refusal> {
-        let creation = self.decide(|controller| match controller.image().topic(OFFSETS_TOPIC) {
-            Some(_) => Ok(()),
-            None => {
-                controller.create_topic(NewTopic::with_defaults(OFFSETS_TOPIC.into())).map(drop)
-            }
-        });
-        creation.await?
+        let command = Command::CreateTopic(NewTopic::with_defaults(OFFSETS_TOPIC.into()));
+        match self.decide(vec![command], false).await?.remove(0) {
+            Err(refusal) if refusal.error != ResponseError::TopicAlreadyExists => Err(refusal),
+            _ => Ok(()),
+        }
     }
 }
