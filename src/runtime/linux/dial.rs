@@ -73,3 +73,32 @@ async fn connect_to(address: SocketAddr) -> io::Result<Socket> {
     }
     Socket::new(socket, None)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::runtime::Stream;
+    use crate::runtime::linux::launch;
+
+    #[test]
+    fn a_host_is_reached_by_name_or_address_until_it_stops_listening() {
+        let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let (report, outcomes) = mpsc::channel();
+        let dial = async move |runtime: Linux| {
+            let reach = async |host| match runtime.connect(host, address.port()).await {
+                Ok(stream) => report.send(Ok(stream.peer())).unwrap(),
+                Err(error) => report.send(Err(error.kind())).unwrap(),
+            };
+            reach("127.0.0.1").await;
+            reach("localhost").await;
+            drop(listener);
+            reach("localhost").await;
+        };
+        launch("dial", rustix::thread::sched_getcpu(), dial).unwrap();
+        let expected = [Ok(Some(address)), Ok(Some(address)), Err(ErrorKind::ConnectionRefused)];
+        assert_eq!(Vec::from_iter(outcomes), expected);
+    }
+}

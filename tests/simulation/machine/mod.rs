@@ -4,9 +4,11 @@ mod contents;
 mod disk;
 mod files;
 pub mod log;
+mod network;
 mod socket;
 mod world;
 
+use std::io;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -60,8 +62,8 @@ impl Runtime for Machine {
         self.world.random()
     }
 
-    async fn connect(&self, _: &str, _: u16) -> std::io::Result<Socket> {
-        Err(std::io::ErrorKind::ConnectionRefused.into())
+    async fn connect(&self, host: &str, port: u16) -> io::Result<Socket> {
+        self.world.connect(&self.world.network.host_of(self.process), host, port).await
     }
 
     fn attach(&self, socket: Socket) -> Socket {

@@ -21,6 +21,8 @@ struct Pipe {
     bytes: BytesMut,
     capacity: usize,
     closed: bool,
+    /// Its reader gets an error in place of the end.
+    was_reset: bool,
     /// The reader of an empty pipe, or the writer of a full one.
     waiting: Option<Waker>,
     rng: Rng,
@@ -33,12 +35,29 @@ impl Socket {
                 bytes: BytesMut::new(),
                 capacity: world.scale(4 << 10..=1 << 20),
                 closed: false,
+                was_reset: false,
                 waiting: None,
                 rng: Rng::with_seed(world.random()),
             }))
         });
         let near = Self { incoming: back.clone(), outgoing: there.clone() };
         (near, Self { incoming: there, outgoing: back })
+    }
+
+    pub(super) fn close(&self) {
+        for mut pipe in [&self.incoming, &self.outgoing].into_iter().flat_map(|it| it.lock()) {
+            pipe.closed = true;
+            pipe.wake();
+        }
+    }
+
+    /// Closes the connection with an error for both ends. What the other end has sent is lost.
+    pub(super) fn reset(&self) {
+        self.incoming.lock().unwrap().bytes.clear();
+        for pipe in [&self.incoming, &self.outgoing] {
+            pipe.lock().unwrap().was_reset = true;
+        }
+        self.close();
     }
 }
 
@@ -65,6 +84,9 @@ impl Stream for Socket {
         assert!(room > 0, "a read into a full buffer looks like the end of the stream");
         ready!(self.poll_readable(cx))?;
         let pipe = &mut *self.incoming.lock().unwrap();
+        if pipe.was_reset && pipe.bytes.is_empty() {
+            return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
+        }
         let count = pipe.some_of(room.min(pipe.bytes.len()));
         buffer.extend_from_slice(&pipe.bytes[..count]);
         pipe.bytes.advance(count);
@@ -107,9 +129,6 @@ impl Stream for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        for mut pipe in [&self.incoming, &self.outgoing].into_iter().flat_map(|it| it.lock()) {
-            pipe.closed = true;
-            pipe.wake();
-        }
+        self.close();
     }
 }

@@ -16,6 +16,7 @@ use futures_util::future::LocalBoxFuture;
 use tokio::sync::oneshot;
 
 use super::log;
+use super::network::Network;
 
 /// What takes longer than this in virtual time hangs.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -27,10 +28,11 @@ const START_MS: i64 = 1_800_000_000_000;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Process(usize);
 
-/// The test and its clients.
-const OUTSIDE: Process = Process(0);
+/// The test, its clients and the network.
+pub(super) const OUTSIDE: Process = Process(0);
 
 pub struct World {
+    pub network: Network,
     rng: RefCell<Rng>,
     start: Instant,
     elapsed: Cell<Duration>,
@@ -39,8 +41,13 @@ pub struct World {
     tasks: RefCell<Vec<Option<Task>>>,
     ready: Arc<Mutex<Vec<usize>>>,
     processes: Cell<usize>,
+    /// Each with those of its tasks that would have run.
+    frozen: RefCell<Vec<(Process, Vec<usize>)>>,
+    watcher: RefCell<Option<Watcher>>,
     history: RefCell<crc32fast::Hasher>,
 }
+
+type Watcher = Box<dyn Fn(Process)>;
 
 struct Task {
     process: Process,
@@ -69,6 +76,7 @@ pub fn simulate(seed: u64, test: impl AsyncFnOnce(Rc<World>) + 'static) -> u32 {
     let timer = Rc::new(Cell::new(None));
     let setting = timer.clone();
     let world = Rc::new(World {
+        network: Network::default(),
         rng: RefCell::new(Rng::with_seed(seed)),
         start: Instant::now(),
         elapsed: Cell::default(),
@@ -77,6 +85,8 @@ pub fn simulate(seed: u64, test: impl AsyncFnOnce(Rc<World>) + 'static) -> u32 {
         tasks: RefCell::default(),
         ready: Arc::default(),
         processes: Cell::new(0),
+        frozen: RefCell::default(),
+        watcher: RefCell::default(),
         history: RefCell::default(),
     });
     let (test_task, handle) = (0, world.clone());
@@ -84,7 +94,8 @@ pub fn simulate(seed: u64, test: impl AsyncFnOnce(Rc<World>) + 'static) -> u32 {
     while world.tasks.borrow()[test_task].is_some() {
         world.step();
     }
-    drop(world.tasks.take());
+    drop((world.watcher.take(), world.tasks.take()));
+    world.network.dismantle();
     world.history.take().finalize()
 }
 
@@ -112,12 +123,23 @@ impl World {
 
     fn run(&self, id: usize) {
         let Some(mut task) = self.tasks.borrow_mut()[id].take() else { return };
+        let process = task.process;
+        if let Some((_, held)) = self.frozen.borrow_mut().iter_mut().find(|it| it.0 == process) {
+            self.tasks.borrow_mut()[id] = Some(task);
+            return held.push(id);
+        }
         self.witness(&id.to_le_bytes());
         task.alarm.rung.store(false, Ordering::Relaxed);
         let waker = Waker::from(task.alarm.clone());
         if task.future.poll(&mut Context::from_waker(&waker)).is_pending() {
             self.tasks.borrow_mut()[id] = Some(task);
         }
+        self.watcher.borrow().iter().for_each(|watcher| watcher(process));
+    }
+
+    /// Has `watcher` called after every step, with the process that took it.
+    pub fn watch(&self, watcher: impl Fn(Process) + 'static) {
+        self.watcher.replace(Some(Box::new(watcher)));
     }
 
     /// Adds to the checksum by which two runs are compared.
@@ -160,6 +182,17 @@ impl World {
         drop(dead);
     }
 
+    /// Runs none of a process's tasks until it thaws.
+    pub fn freeze(&self, process: Process) {
+        self.frozen.borrow_mut().push((process, Vec::new()));
+    }
+
+    pub fn thaw(&self, process: Process) {
+        for (_, held) in self.frozen.borrow_mut().extract_if(.., |it| it.0 == process) {
+            self.ready.lock().unwrap().extend(held);
+        }
+    }
+
     pub fn now(&self) -> Instant {
         self.start + self.elapsed.get()
     }
@@ -183,11 +216,16 @@ impl World {
 
     /// Fails if `work` does not end.
     pub async fn expect<T>(&self, what: &str, work: impl Future<Output = T>) -> T {
+        self.within(PATIENCE, work).await.unwrap_or_else(|| panic!("{what} hangs"))
+    }
+
+    /// Gives up on `work` after `limit`.
+    pub async fn within<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
         let deadline = async {
-            self.sleep(PATIENCE).await;
-            panic!("{what} hangs");
+            self.sleep(limit).await;
+            None
         };
-        work.or(deadline).await
+        async { Some(work.await) }.or(deadline).await
     }
 
     pub fn random(&self) -> u64 {

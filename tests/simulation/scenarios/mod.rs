@@ -8,6 +8,7 @@ mod directories;
 mod fixture;
 mod group_versions;
 mod groups;
+mod peers;
 mod random;
 mod versions;
 mod waiting;
