@@ -8,6 +8,7 @@ mod image;
 mod load;
 mod local;
 mod topic;
+pub mod zookeeper;
 
 use std::io;
 

@@ -3,6 +3,7 @@
 //! [`lifecycle`] is generic, and runs in the simulator too. [`process`] puts it on real cores,
 //! sockets and signals.
 
+pub mod admission;
 pub mod lifecycle;
 pub mod lock;
 pub mod process;

@@ -71,6 +71,23 @@ impl Identity {
     }
 }
 
+/// Refuses what [`claim`] would, and writes nothing.
+pub fn check(
+    roots: &[PathBuf],
+    found: &[Option<Identity>],
+    cluster: ClusterId,
+    broker: BrokerId,
+) -> io::Result<()> {
+    let ids: Vec<_> = found.iter().flatten().map(|it| it.directory).collect();
+    for (root, identity) in roots.iter().zip(found) {
+        if let Some(problem) = identity.as_ref().and_then(|it| conflict(it, cluster, broker, &ids))
+        {
+            return Err(invalid(&root.join(FILE_NAME), problem));
+        }
+    }
+    Ok(())
+}
+
 /// Checks that the directories belong to this broker and that none is missing, and gives new ones
 /// an identity. `found` holds what [`Identity::read`] returned for each of `roots`.
 pub async fn claim(
@@ -79,16 +96,11 @@ pub async fn claim(
     found: Vec<Option<Identity>>,
     cluster: ClusterId,
     broker: BrokerId,
-) -> io::Result<()> {
+) -> io::Result<Vec<DirectoryId>> {
     let new_id = || DirectoryId::generate(|| runtime.random());
     let ids: Vec<_> =
         found.iter().map(|found| found.as_ref().map_or_else(new_id, |it| it.directory)).collect();
-    for (root, identity) in roots.iter().zip(&found) {
-        if let Some(problem) = identity.as_ref().and_then(|it| conflict(it, cluster, broker, &ids))
-        {
-            return Err(invalid(&root.join(FILE_NAME), problem));
-        }
-    }
+    check(roots, &found, cluster, broker)?;
     // A directory has its own id before any other names it, so that a crash leaves none missing.
     let mut identities = Vec::new();
     for ((root, found), &directory) in roots.iter().zip(found).zip(&ids) {
@@ -104,7 +116,7 @@ pub async fn claim(
             Identity { siblings: ids.clone(), ..identity }.write(runtime, root).await?;
         }
     }
-    Ok(())
+    Ok(ids)
 }
 
 fn conflict(

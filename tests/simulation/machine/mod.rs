@@ -7,6 +7,8 @@ pub mod log;
 mod network;
 mod socket;
 mod world;
+mod znodes;
+pub mod zookeeper;
 
 use std::io;
 use std::rc::Rc;
