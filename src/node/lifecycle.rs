@@ -90,6 +90,7 @@ async fn load_metadata<R: Runtime>(first: &Shard<R>) -> io::Result<ClusterImage>
     replayed.and_then(|()| image.check_settings()).map_err(|error| {
         io::Error::other(format!("a stored setting conflicts with this configuration: {error}"))
     })?;
+    identity::upgrade(runtime, &config.log_dirs, &mut identities).await?;
     // The metadata comes first, since a directory with only an identity would seem to have lost it.
     first.host_controller(Box::new(LocalStore::create(runtime.clone(), home, &image).await?));
     identity::claim(runtime, &config.log_dirs, identities, cluster_id, id).await?;

@@ -92,6 +92,10 @@ impl<R: Runtime> LogObserver for Partition<R> {
         self.high_watermark()
     }
 
+    fn leads(&self) -> bool {
+        true
+    }
+
     fn log_changed(&self) {
         let watermark = self.high_watermark();
         let next = || self.commits.borrow_mut().pop_front_if(|waiter| waiter.end <= watermark);

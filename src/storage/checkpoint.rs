@@ -1,7 +1,7 @@
 //! Checkpoints: every tail goes to its segments, and one file records what the logs then hold and
 //! where the journal continues. Commits go on meanwhile.
 //!
-//! The file is a CRC-32, the first sequence to replay, and each log's summary, in postcard.
+//! The file is a CRC-32, its format, the first sequence to replay, and each log's summary, in postcard.
 
 use std::cell::RefCell;
 use std::io;
@@ -12,6 +12,7 @@ use std::time::Duration;
 use futures_lite::FutureExt;
 
 use super::concurrent::{CONCURRENT_LOGS, CONCURRENT_LOGS_UNATTENDED, for_each};
+use super::format1;
 use super::layout::invalid;
 use super::log::Log;
 use super::store::Store;
@@ -23,6 +24,9 @@ use crate::runtime::Runtime;
 /// A checkpoint follows a change after this long, plus some for each log, since its cost grows with them.
 const DELAY: Duration = Duration::from_secs(1);
 const DELAY_PER_LOG: Duration = Duration::from_millis(2);
+
+/// Format 1 has a sequence in this place, which is never so large.
+const FORMAT: &[u8; 8] = b"corelog2";
 
 pub struct Checkpoint {
     pub replay_from: u64,
@@ -42,11 +46,15 @@ impl Checkpoint {
         if crc32fast::hash(body) != u32::from_le_bytes(*checksum) {
             return None;
         }
-        let (sequence, mut rest) = body.split_first_chunk()?;
+        let current = body.strip_prefix(FORMAT);
+        let (sequence, mut rest) = current.unwrap_or(body).split_first_chunk()?;
         let mut logs = Vec::new();
         while !rest.is_empty() {
             let summary;
-            (summary, rest) = postcard::take_from_bytes(rest).ok()?;
+            (summary, rest) = match current {
+                Some(_) => postcard::take_from_bytes(rest).ok()?,
+                None => format1::take_summary(rest)?,
+            };
             logs.push(summary);
         }
         Some(Self { replay_from: u64::from_le_bytes(*sequence), logs })
@@ -59,6 +67,11 @@ impl<R: Runtime> Store<R> {
         if !self.changed_since_checkpoint.replace(true) || self.checkpoint_is_urgent() {
             self.checkpoint_wanted.notify_one();
         }
+    }
+
+    /// Sees to it that a checkpoint records the logs' high watermarks.
+    pub fn watermark_moved(&self) {
+        self.note_change();
     }
 
     fn checkpoint_is_urgent(&self) -> bool {
@@ -92,7 +105,7 @@ impl<R: Runtime> Store<R> {
         self.changed_since_checkpoint.set(false);
         // Earlier frames hold only what is in the tails now, or has left them for the segments.
         let replay_from = self.journal.next_sequence();
-        let contents = RefCell::new([&[0; 4][..], &replay_from.to_le_bytes()].concat());
+        let contents = RefCell::new([&[0; 4][..], FORMAT, &replay_from.to_le_bytes()].concat());
         let reshaped = RefCell::new(Vec::new());
         for_each(self.logs(), concurrency, async |log| {
             self.runtime.yield_if_due().await;
@@ -116,10 +129,12 @@ impl<R: Runtime> Store<R> {
         self.journal.release_before(replay_from);
 
         for_each(reshaped.into_inner(), concurrency, async |(log, count, shape)| {
-            let _files = log.files.lock().await;
+            let files = log.files.lock().await;
             if log.is_writable() {
-                let listing = self.runtime.list_directory(&log.directory).await?;
-                self.tidy(&log, &listing, &shape, true).await?;
+                if files.directory_exists {
+                    let listing = self.runtime.list_directory(&log.directory).await?;
+                    self.tidy(&log, &listing, &shape, true).await?;
+                }
                 log.state.borrow_mut().shape_on_disk = count;
             }
             Ok(())
@@ -137,8 +152,11 @@ impl<R: Runtime> Store<R> {
 
     /// Adds the log as it is now to `contents`, and returns the end that its files must reach.
     fn summarise(&self, log: &Log, contents: &mut Vec<u8>) -> Offset {
+        let observer = log.observer().filter(|_| log.is_readable());
+        let watermark = observer.map(|observer| observer.high_watermark());
         let state = &mut *log.state.borrow_mut();
         let summary = &mut state.summary;
+        summary.watermark = watermark.unwrap_or(summary.watermark).min(summary.end);
         let now_ms = self.runtime.wall_clock_ms();
         let expiration_ms = self.limits.producer_expiration.as_millis().try_into();
         summary.producers.forget_idle_since(now_ms - expiration_ms.unwrap_or(i64::MAX));
@@ -148,7 +166,7 @@ impl<R: Runtime> Store<R> {
         {
             files.partial_block = None;
         }
-        if summary.end > Offset(0) || summary.damaged_below.is_some() {
+        if !summary.is_blank() {
             postcard::to_io(&*summary, contents).expect("a summary can be written to memory");
         }
         summary.end

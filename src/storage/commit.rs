@@ -20,8 +20,18 @@ use crate::runtime::Runtime;
 /// One log's share of a journal write.
 struct Share {
     log: Rc<Log>,
+    generation: u32,
+    /// Where the log ended before these bytes, if a gap may hide that. It gets an entry of its own,
+    /// so that a replay can tell a gap from a loss.
+    after: Option<Offset>,
     bytes: usize,
     end: Offset,
+}
+
+impl Share {
+    fn entry_bytes(&self) -> usize {
+        ENTRY_HEADER_BYTES * (1 + usize::from(self.after.is_some())) + self.bytes
+    }
 }
 
 impl<R: Runtime> Store<R> {
@@ -35,7 +45,7 @@ impl<R: Runtime> Store<R> {
         now_ms: i64,
     ) -> Result<Appended, AppendError> {
         let mut state = log.state.borrow_mut();
-        if state.status != Status::Online {
+        if !state.takes_appends() {
             return Err(AppendError::Offline);
         }
         let header = BatchHeader::parse(&batch).expect("the batch has been validated");
@@ -53,7 +63,7 @@ impl<R: Runtime> Store<R> {
         Ok(appended)
     }
 
-    fn schedule_commit(self: &Rc<Self>, log: &Rc<Log>) {
+    pub(super) fn schedule_commit(self: &Rc<Self>, log: &Rc<Log>) {
         let mut state = log.state.borrow_mut();
         if state.bypassing {
             return;
@@ -100,15 +110,18 @@ impl<R: Runtime> Store<R> {
         if self.failed.get() || shares.iter().all(|share| share.bytes == 0) {
             return Ok(());
         }
-        let bytes = shares.iter().map(|share| ENTRY_HEADER_BYTES + share.bytes).sum();
+        let bytes = shares.iter().map(Share::entry_bytes).sum();
         let mut frame = FrameBuilder::new(&self.runtime, bytes);
-        for Share { log, bytes, end } in &shares {
-            let state = log.state.borrow();
-            frame.put_header(EntryHeader::new(log.id, state.summary.generation, *end, *bytes));
-            state.tail.copy_last(*bytes, |part| frame.put(part));
+        for &Share { ref log, generation, after, bytes, end } in &shares {
+            if let Some(after) = after {
+                frame.put_header(EntryHeader::new(log.id, generation, after, 0));
+            }
+            frame.put_header(EntryHeader::new(log.id, generation, end, bytes));
+            log.state.borrow().tail.copy_last(bytes, |part| frame.put(part));
         }
         self.journal.write(frame).await?;
-        shares.iter().for_each(|share| share.log.mark_flushed(share.end));
+        let uncut = shares.iter().filter(|share| share.log.generation() == share.generation);
+        uncut.for_each(|share| share.log.mark_flushed(share.end));
         Ok(())
     }
 
@@ -118,7 +131,15 @@ impl<R: Runtime> Store<R> {
         while let Some(log) = queue.pop_front() {
             let mut state = log.state.borrow_mut();
             let bytes = if state.bypassing { 0 } else { state.uncommitted_bytes };
-            let Some(left) = room.checked_sub(ENTRY_HEADER_BYTES + bytes) else {
+            let (flushed, summary) = (state.flushed, &state.summary);
+            let share = Share {
+                log: log.clone(),
+                generation: summary.generation,
+                after: (bytes > 0 && flushed < summary.holes.gaps_below).then_some(flushed),
+                bytes,
+                end: if bytes == 0 { flushed } else { summary.end },
+            };
+            let Some(left) = room.checked_sub(share.entry_bytes()) else {
                 queue.push_front(log.clone());
                 self.commit_wanted.notify_one();
                 break;
@@ -127,9 +148,7 @@ impl<R: Runtime> Store<R> {
             if state.status == Status::Online {
                 room = left;
                 state.uncommitted_bytes -= bytes;
-                let end = if bytes == 0 { state.flushed } else { state.summary.end };
-                drop(state);
-                shares.push(Share { log, bytes, end });
+                shares.push(share);
             }
         }
         shares

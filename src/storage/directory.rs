@@ -41,7 +41,7 @@ impl Run {
 
 /// What the metadata says about the data in a directory.
 pub trait Catalog {
-    /// The id of the topic that has this partition now.
+    /// The id of the topic that has this partition now, if this broker holds a replica of it.
     fn topic_id(&self, name: &str, partition: i32) -> Option<TopicId>;
     fn was_deleted(&self, topic: TopicId) -> bool;
 }
@@ -96,6 +96,11 @@ impl DataDirectory {
         runtime.create_directory(&run.path).await?;
         runtime.flush_directory(&journal).await?;
         Ok(Self { root: root.to_owned(), previous_run, run, partitions: partitions.into_inner() })
+    }
+
+    /// Rises with every start that has got through its recovery.
+    pub fn run_number(&self) -> u64 {
+        self.run.number
     }
 
     /// Makes the new run the one that counts, once every shard has recovered. The old one is kept

@@ -11,10 +11,11 @@ use crate::runtime::Runtime;
 
 pub const FILE_NAME: &str = "meta.properties";
 const FORMAT_KEY: &str = "corelog.format.version";
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
+    format: u32,
     pub cluster: ClusterId,
     pub broker: BrokerId,
     pub directory: DirectoryId,
@@ -42,15 +43,16 @@ impl Identity {
                 .into());
         }
         let version: u32 = field(&fields, FORMAT_KEY)?;
-        if version != FORMAT_VERSION {
+        if !(1..=FORMAT_VERSION).contains(&version) {
             return Err(format!(
-                "the data has format {version}, but this corelog reads format {FORMAT_VERSION}; \
-                 run a newer release"
+                "the data has format {version}, but this corelog reads formats up to \
+                 {FORMAT_VERSION}; run a newer release"
             ));
         }
         let siblings: String = field(&fields, "directory.ids")?;
         let siblings = siblings.split(',').map(|id| id.trim().parse());
         Ok(Self {
+            format: version,
             cluster: field(&fields, "cluster.id")?,
             broker: BrokerId(field(&fields, "broker.id")?),
             directory: field(&fields, "directory.id")?,
@@ -61,10 +63,10 @@ impl Identity {
     }
 
     async fn write(&self, runtime: &impl Runtime, root: &Path) -> io::Result<()> {
-        let Self { cluster, broker, directory, siblings } = self;
+        let Self { format, cluster, broker, directory, siblings } = self;
         let siblings = siblings.iter().map(DirectoryId::to_string).collect::<Vec<_>>().join(",");
         let contents = format!(
-            "{FORMAT_KEY}={FORMAT_VERSION}\ncluster.id={cluster}\nbroker.id={broker}\n\
+            "{FORMAT_KEY}={format}\ncluster.id={cluster}\nbroker.id={broker}\n\
              directory.id={directory}\ndirectory.ids={siblings}\n"
         );
         runtime.replace_file(&root.join(FILE_NAME), contents.into_bytes()).await
@@ -88,12 +90,34 @@ pub fn check(
     Ok(())
 }
 
+/// Marks directories of an older format, so that the releases which wrote them refuse them. This
+/// must precede the first write in today's format. [`claim`] does it too.
+pub async fn upgrade(
+    runtime: &impl Runtime,
+    roots: &[PathBuf],
+    found: &mut [Option<Identity>],
+) -> io::Result<()> {
+    for (root, identity) in roots.iter().zip(found) {
+        match identity {
+            Some(identity) if identity.format < FORMAT_VERSION => {
+                identity.format = FORMAT_VERSION;
+                identity.write(runtime, root).await?;
+            }
+            // A killed broker may have written the file and not flushed its name.
+            Some(_) => runtime.flush_directory(root).await?,
+            None => {}
+        }
+    }
+    Ok(())
+}
+
 /// Checks that the directories belong to this broker and that none is missing, and gives new ones
 /// an identity. `found` holds what [`Identity::read`] returned for each of `roots`.
+/// Returns their ids, in that order.
 pub async fn claim(
     runtime: &impl Runtime,
     roots: &[PathBuf],
-    found: Vec<Option<Identity>>,
+    mut found: Vec<Option<Identity>>,
     cluster: ClusterId,
     broker: BrokerId,
 ) -> io::Result<Vec<DirectoryId>> {
@@ -101,13 +125,14 @@ pub async fn claim(
     let ids: Vec<_> =
         found.iter().map(|found| found.as_ref().map_or_else(new_id, |it| it.directory)).collect();
     check(roots, &found, cluster, broker)?;
+    upgrade(runtime, roots, &mut found).await?;
     // A directory has its own id before any other names it, so that a crash leaves none missing.
     let mut identities = Vec::new();
     for ((root, found), &directory) in roots.iter().zip(found).zip(&ids) {
-        let new = Identity { cluster, broker, directory, siblings: vec![directory] };
-        match &found {
-            Some(_) => runtime.flush_directory(root).await?,
-            None => new.write(runtime, root).await?,
+        let siblings = vec![directory];
+        let new = Identity { format: FORMAT_VERSION, cluster, broker, directory, siblings };
+        if found.is_none() {
+            new.write(runtime, root).await?;
         }
         identities.push(found.unwrap_or(new));
     }

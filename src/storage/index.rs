@@ -66,10 +66,9 @@ impl Index {
         }
     }
 
-    /// Appends the entries of a later stretch of the same segment.
-    pub fn extend(&mut self, later: &Index) {
-        let known = self.last_position();
-        let first = later.positions.partition_point(|&at| Some(at) <= known);
+    /// Appends the entries of a later stretch of the same segment, for the batches at or after `from`.
+    pub fn extend(&mut self, later: &Index, from: Position) {
+        let first = later.positions.partition_point(|&at| at < from);
         self.offsets.extend(&later.offsets[first..]);
         self.positions.extend(&later.positions[first..]);
         for entry in 0..later.timestamps.len() {
@@ -83,6 +82,16 @@ impl Index {
         self.positions = self.positions.split_off(earlier.positions.len());
         self.timestamps = self.timestamps.split_off(earlier.timestamps.len());
         self.timestamp_offsets = self.timestamp_offsets.split_off(earlier.timestamps.len());
+    }
+
+    /// Drops the entries at or above `offset`.
+    pub fn truncate(&mut self, offset: Offset) {
+        let wanted = offset - self.base;
+        let below = |keys: &[u32]| keys.partition_point(|&key| i64::from(key) < wanted);
+        self.offsets.truncate(below(&self.offsets));
+        self.positions.truncate(self.offsets.len());
+        self.timestamp_offsets.truncate(below(&self.timestamp_offsets));
+        self.timestamps.truncate(self.timestamp_offsets.len());
     }
 
     /// Where a scan for `offset` starts: the last indexed batch that ends at or below it.
@@ -120,7 +129,7 @@ impl Index {
         self.offsets.len().max(self.timestamps.len())
     }
 
-    pub fn last_position(&self) -> Option<Position> {
+    fn last_position(&self) -> Option<Position> {
         self.positions.last().copied()
     }
 

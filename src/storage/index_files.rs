@@ -142,7 +142,7 @@ impl<R: Runtime> Store<R> {
         .await?;
         rebuilt.index_peak();
         if let Some(segment) = log.state.borrow_mut().summary.segment_mut(base) {
-            rebuilt.recent.extend(&segment.recent);
+            rebuilt.recent.extend(&segment.recent, rebuilt.size);
             (segment.saved, segment.recent) = (SavedIndex::default(), rebuilt.recent);
         }
         self.note_change();

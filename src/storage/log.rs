@@ -24,11 +24,14 @@ pub struct LogSpec {
 }
 
 pub trait LogObserver {
-    /// The log's flushed offset has risen, or the log has gone offline.
+    /// The log's flushed offset or its start has risen, or the log has gone offline.
     fn log_changed(&self);
 
-    /// Retention and compaction stay below this offset.
+    /// Retention and compaction stay below this offset. Each checkpoint records it.
     fn high_watermark(&self) -> Offset;
+
+    /// Only a leader's log is rolled by age and cut by retention. Every replica compacts.
+    fn leads(&self) -> bool;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -81,9 +84,11 @@ pub struct LogState {
     /// A write that skips the journal is under way. Later appends wait for it, so that the journal
     /// never holds what follows a gap.
     pub bypassing: bool,
+    /// The log is being aligned with its leader's, and nothing else may change it.
+    pub aligning: bool,
     /// When a reader was last at the tail, and how far it got.
     pub follower: Option<(Instant, Offset)>,
-    /// Counts the times that segments were dropped or replaced, and how many the files have followed.
+    /// Counts the times that segments were dropped, replaced or cut, and how many the files have followed.
     pub shape: u64,
     pub shape_on_disk: u64,
     /// Set when a compaction has failed.
@@ -150,10 +155,18 @@ impl LogState {
     }
 
     fn must_roll_before(&self, batch: &BatchHeader, now_ms: i64) -> bool {
+        self.is_too_full_for(batch) || self.is_due_to_roll(now_ms)
+    }
+
+    pub fn is_too_full_for(&self, batch: &BatchHeader) -> bool {
         let active = self.summary.active();
         let fits = active.size.0 as usize + batch.size() <= self.config.segment_bytes as usize
             && active.can_index(batch.last_offset(), batch.size());
-        (!fits && !active.is_empty()) || self.is_due_to_roll(now_ms)
+        !fits && !active.is_empty()
+    }
+
+    pub fn takes_appends(&self) -> bool {
+        self.status == Status::Online && !self.aligning
     }
 }
 
@@ -170,6 +183,7 @@ impl Log {
             uncommitted_bytes: 0,
             in_commit_queue: false,
             bypassing: false,
+            aligning: false,
             follower: None,
             shape: 0,
             shape_on_disk: 0,
@@ -193,6 +207,12 @@ impl Log {
 
     pub fn flushed_offset(&self) -> Offset {
         self.state.borrow().flushed
+    }
+
+    /// The high watermark that the last checkpoint has recorded, within the log's flushed part.
+    pub fn stored_watermark(&self) -> Offset {
+        let state = self.state.borrow();
+        state.summary.watermark.max(state.summary.start).min(state.flushed)
     }
 
     /// The last epoch up to `epoch` that has batches here, and the offset that follows them.
@@ -227,6 +247,10 @@ impl Log {
         matches!(self.status(), Status::Online | Status::Failed)
     }
 
+    pub fn is_damaged(&self) -> bool {
+        self.status() == Status::Damaged
+    }
+
     pub fn is_deleted(&self) -> bool {
         self.status() == Status::Deleted
     }
@@ -255,15 +279,19 @@ impl Log {
         self.observer().map_or(self.start_offset(), |observer| observer.high_watermark())
     }
 
+    pub(super) fn generation(&self) -> u32 {
+        self.state.borrow().summary.generation
+    }
+
     pub(super) fn shape(&self) -> u64 {
         self.state.borrow().shape
     }
 
-    fn notify(&self) {
+    pub(super) fn notify(&self) {
         self.observer().inspect(|observer| observer.log_changed());
     }
 
-    fn observer(&self) -> Option<Rc<dyn LogObserver>> {
+    pub(super) fn observer(&self) -> Option<Rc<dyn LogObserver>> {
         self.state.borrow().observer.as_ref().and_then(Weak::upgrade)
     }
 }

@@ -4,7 +4,11 @@
 //! or, when it is large, through `writeback` into its segment. A `checkpoint` writes all tails
 //! to their segments and frees the journal; `recovery` starts from the last one.
 //! `retention` and `compaction` shrink a log, and `tidy` then has its files follow.
+//!
+//! A follower's log takes a `copy` of its leader's batches, once `alignment` has made it a prefix
+//! of the leader's `outline`. That may take a `cut`.
 
+mod alignment;
 mod cache;
 mod checkpoint;
 mod chunk;
@@ -12,7 +16,10 @@ mod commit;
 mod compaction;
 mod concurrent;
 mod config;
+mod copy;
+mod cut;
 pub mod directory;
+mod format1;
 pub mod identity;
 pub mod index;
 mod index_files;
@@ -36,6 +43,7 @@ mod writeback;
 
 pub use chunk::Records;
 pub use config::LogConfig;
+pub use copy::CopyError;
 pub use log::{AppendError, Appended, Log, LogObserver, LogSpec};
 pub use outline::{Origin, Outline};
 pub use producers::SequenceError;

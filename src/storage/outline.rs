@@ -1,5 +1,7 @@
 //! What a leader tells its followers about its log.
 
+use super::log::Log;
+use super::segment::Segment;
 use crate::ids::{LeaderEpoch, Offset};
 
 /// What a follower must know of its leader's log.
@@ -9,7 +11,7 @@ pub struct Outline {
     pub end: Offset,
     /// Each leader epoch that has batches there, and the offset at which it begins.
     pub epochs: Vec<(LeaderEpoch, Offset)>,
-    /// A batch that begins at or below this offset may begin later than the one before it ends.
+    /// Compaction may have removed records and whole batches below this offset.
     pub gaps_below: Offset,
     /// Tombstones below this offset may be gone.
     pub purged_below: Offset,
@@ -21,4 +23,32 @@ pub struct Origin {
     pub base: Offset,
     pub first_append_ms: i64,
     pub last_append_ms: i64,
+}
+
+impl Log {
+    pub fn outline(&self) -> Outline {
+        let summary = &self.state.borrow().summary;
+        Outline {
+            start: summary.start,
+            end: summary.end,
+            epochs: summary.epochs.clone(),
+            gaps_below: summary.holes.gaps_below.min(summary.end),
+            purged_below: self.purged_below(),
+        }
+    }
+
+    /// As in the outline. A follower that has yet to be sent what is below it needs a new outline
+    /// whenever it rises.
+    pub fn purged_below(&self) -> Offset {
+        let summary = &self.state.borrow().summary;
+        summary.holes.purged_below.min(summary.end)
+    }
+
+    /// The segment that holds `offset`, and where it ends now.
+    pub fn origin(&self, offset: Offset) -> (Origin, Offset) {
+        let summary = &self.state.borrow().summary;
+        let index = summary.segment_index(offset);
+        let Segment { base, first_append_ms, last_append_ms, .. } = summary.segments[index];
+        (Origin { base, first_append_ms, last_append_ms }, summary.segment_end(index))
+    }
 }

@@ -9,7 +9,9 @@ use crate::ids::{Offset, ProducerId};
 use crate::record::BatchHeader;
 
 /// Clients keep at most this many batches of a partition in flight.
-const REMEMBERED_BATCHES: usize = 5;
+const BATCHES_IN_FLIGHT: usize = 5;
+/// One more says where a producer stands if all of those are cut.
+const REMEMBERED_BATCHES: usize = BATCHES_IN_FLIGHT + 1;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Producers(FxHashMap<ProducerId, Producer>);
@@ -27,6 +29,14 @@ pub struct StoredBatch {
     last_sequence: i32,
     pub base_offset: Offset,
     pub max_timestamp: i64,
+}
+
+impl StoredBatch {
+    /// Stands for whatever came before `sequence`, and matches no retry.
+    fn before(sequence: i32) -> Self {
+        let last_sequence = sequence.wrapping_sub(1);
+        Self { first_sequence: i32::MIN, last_sequence, base_offset: Offset(-1), max_timestamp: -1 }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -58,7 +68,7 @@ impl Producers {
             Some(known) if epoch > known.epoch => 0,
             Some(known) => {
                 let sequences = (given, batch.last_sequence());
-                let mut stored = known.batches.iter();
+                let mut stored = known.batches.iter().rev().take(BATCHES_IN_FLIGHT);
                 if let Some(&same) =
                     stored.find(|b| (b.first_sequence, b.last_sequence) == sequences)
                 {
@@ -95,6 +105,17 @@ impl Producers {
             base_offset: batch.base_offset(),
             max_timestamp: batch.max_timestamp(),
         });
+    }
+
+    /// Forgets the batches from `end` on, so that their retries are appended again, in order.
+    pub fn forget_from(&mut self, end: Offset) {
+        for Producer { batches, .. } in self.0.values_mut() {
+            let Some(&oldest) = batches.front() else { continue };
+            batches.retain(|batch| batch.base_offset < end);
+            if batches.is_empty() {
+                batches.push_back(StoredBatch::before(oldest.first_sequence));
+            }
+        }
     }
 
     /// Whether this is the last batch of a producer that is remembered.

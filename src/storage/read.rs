@@ -29,7 +29,7 @@ pub enum ReadError {
     BelowStart,
     /// The bytes on disk are not those that were written. The broker's log names the place.
     Corrupt,
-    /// The broker's log names the cause.
+    /// The log was cut under the reader, or else the broker's log names the cause.
     Storage,
 }
 
@@ -63,6 +63,10 @@ pub struct Reading {
     max_bytes: usize,
     at_least_one: bool,
     full: bool,
+    /// Whether written tails are to stay in memory for this reader, once it is near them.
+    wants_cache: bool,
+    /// The log's when the read began.
+    generation: Option<u32>,
 }
 
 impl Reading {
@@ -70,7 +74,20 @@ impl Reading {
     /// may exceed `max_bytes`.
     pub fn new(from: Offset, until: Offset, max_bytes: usize, at_least_one: bool) -> Self {
         let full = max_bytes == 0 && !at_least_one;
-        Self { records: Records::default(), next: from, until, max_bytes, at_least_one, full }
+        let (records, wants_cache, generation) = (Records::default(), true, None);
+        Self { records, next: from, until, max_bytes, at_least_one, full, wants_cache, generation }
+    }
+
+    /// Reads at least one batch. A follower that keeps up gets each batch before it is written, so
+    /// the cache keeps nothing for it until it has missed one.
+    pub fn for_follower(from: Offset, until: Offset, max_bytes: usize) -> Self {
+        Self { wants_cache: false, ..Self::new(from, until, max_bytes, true) }
+    }
+
+    fn is_cut_off(&mut self, log: &Log) -> bool {
+        let summary = &log.state.borrow().summary;
+        *self.generation.get_or_insert(summary.generation) != summary.generation
+            || (!self.is_done() && self.until > summary.end)
     }
 
     pub fn is_done(&self) -> bool {
@@ -94,17 +111,22 @@ impl Reading {
 impl<R: Runtime> Store<R> {
     /// Advances `reading` as far as memory allows.
     pub fn read_memory(self: &Rc<Self>, log: &Rc<Log>, reading: &mut Reading) {
+        if reading.is_cut_off(log) {
+            return;
+        }
         while !reading.is_done() {
             if let Some(chunk) = log.state.borrow_mut().tail.chunk_at(reading.next) {
                 reading.take_from(chunk);
                 continue;
             }
+            reading.wants_cache = true;
             let cached = self.cache.borrow_mut().chunk_at(log.id, reading.next);
             let Some(chunk) = cached else { return };
             self.consume(log, reading, &chunk);
         }
         let mut state = log.state.borrow_mut();
-        if reading.next >= reading.until || state.tail.holds(reading.next) {
+        if reading.wants_cache && (reading.next >= reading.until || state.tail.holds(reading.next))
+        {
             state.follower = Some((self.runtime.now(), reading.next));
         }
     }
@@ -117,6 +139,9 @@ impl<R: Runtime> Store<R> {
     ) -> Result<(), ReadError> {
         loop {
             ReadError::unless_readable(log)?;
+            if reading.is_cut_off(log) {
+                return Err(ReadError::Storage);
+            }
             self.read_memory(log, reading);
             if reading.is_done() {
                 return Ok(());
@@ -171,9 +196,11 @@ impl<R: Runtime> Store<R> {
         let start = || {
             let (store, log, mut place, mut shape) =
                 (self.clone(), log.clone(), place, log.shape());
+            let generation = log.generation();
             let load = async move {
                 let chunk = loop {
                     match store.read_chunk(&log, offset, place, window_bytes, shape).await {
+                        _ if log.generation() != generation => break Err(ReadError::Storage),
                         Ok(None) => (place, shape) = (None, log.shape()),
                         Ok(Some(chunk)) => break Ok(chunk),
                         Err(error) => break Err(error),

@@ -102,20 +102,25 @@ impl<R: Runtime> Store<R> {
         let mut found_unknown = false;
         let now_ms = store.runtime.wall_clock_ms();
         for (path, old, from) in journals {
-            journal::replay(&store.runtime, path, old, from, |entry| {
+            let mut with_log = |entry: Entry<'_>, act: &dyn Fn(&mut Recovering, Entry<'_>)| {
                 if let Some(recovering) = logs.get_mut(&entry.log) {
-                    return recovering.replay(&entry, now_ms);
+                    return act(recovering, entry);
                 }
                 match claim(entry.log) {
                     Claim::Ours(spec) => {
                         let recovering = Recovering::new(store.create_log(spec));
-                        logs.entry(entry.log).or_insert(recovering).replay(&entry, now_ms);
+                        act(logs.entry(entry.log).or_insert(recovering), entry);
                     }
                     Claim::NotOurs => {}
                     Claim::Unknown => found_unknown = true,
                 }
-            })
-            .await?;
+            };
+            if from.is_none() {
+                let learn = |entry: Entry<'_>| with_log(entry, &Recovering::learn_generation);
+                journal::replay(&store.runtime, path, old, from, learn).await?;
+            }
+            let replay = |entry: Entry<'_>| with_log(entry, &|log, it| log.replay(&it, now_ms));
+            journal::replay(&store.runtime, path, old, from, replay).await?;
         }
 
         for_each(logs.into_values(), CONCURRENT_LOGS_UNATTENDED, async |log| {
@@ -137,9 +142,16 @@ impl<R: Runtime> Store<R> {
         let listing = evidence.listing.unwrap_or_default();
         let mut files = segment_files(listing);
         let first_base = files.first().map_or(Offset(0), |&(base, _)| base);
-        let checkpointed = evidence.summary.unwrap_or_else(|| Summary::new(log.id, first_base));
+        let mut checkpointed = evidence.summary.unwrap_or_else(|| Summary::new(log.id, first_base));
         if self.tidy(&log, listing, &Shape::of(&checkpointed), false).await? {
             files = segment_files(&self.runtime.list_directory(&log.directory).await?);
+        }
+        if checkpointed.is_cut && missing_data(&log, &checkpointed, &files).is_none() {
+            if directory_exists {
+                self.cut_files(&log, checkpointed.active()).await?;
+                files = segment_files(&self.runtime.list_directory(&log.directory).await?);
+            }
+            checkpointed.is_cut = false;
         }
         let mut summary = checkpointed.clone();
         let may_cut = summary.damaged_below.take().is_none() && flushes_known;
@@ -148,6 +160,10 @@ impl<R: Runtime> Store<R> {
             None => self.scan_new_data(&log, &mut summary, &files, may_cut).await?,
             missing => missing,
         };
+        if summary.holes.gaps_below > checkpointed.holes.gaps_below {
+            // Only a lost checkpoint leaves gaps unknown, and tombstones may have been in them.
+            summary.holes.purged_below = summary.holes.gaps_below;
+        }
         let active = summary.active();
         let file_size = size_of_file(&files, active.base);
         let unsettled = file_size.is_some_and(|size| {
@@ -180,12 +196,12 @@ impl<R: Runtime> Store<R> {
         may_cut: bool,
     ) -> io::Result<Option<String>> {
         let (config, now_ms) = (log.state.borrow().config, self.runtime.wall_clock_ms());
-        // What was appended since a checkpoint has no gaps; a whole log may, if it was compacted.
-        let follows = |base: Offset, end: Offset| base == end || (base > end && !may_cut);
         let first = files.partition_point(|&(base, _)| base < summary.active().base);
         for (index, &(base, file_size)) in files.iter().enumerate().skip(first) {
             if base != summary.active().base {
-                if !follows(base, summary.end) {
+                // A checkpoint knows where gaps may be. Without one they may be anywhere.
+                let skips = if may_cut { summary.may_skip_to(base) } else { base > summary.end };
+                if base != summary.end && !skips {
                     let end = summary.end;
                     return Ok(Some(at(
                         log,
@@ -202,8 +218,8 @@ impl<R: Runtime> Store<R> {
             let file = self.segment_file(log, base, false).await?;
             let rest = scan_segment(&self.runtime, &*file, start, file_size, async |batch| {
                 let batch = batch.header();
-                let fits = follows(batch.base_offset(), summary.end)
-                    && summary.active().can_index(batch.last_offset(), batch.size());
+                let follows = if may_cut { summary.admits(batch) } else { summary.precedes(batch) };
+                let fits = follows && summary.active().can_index(batch.last_offset(), batch.size());
                 Ok(fits.then(|| summary.push(batch, &config, now_ms)).is_some())
             })
             .await?;
@@ -264,20 +280,29 @@ impl Recovering {
         Self { log, checkpointed, known_flushed, damage: None, unsettled: false, unapplied: vec![] }
     }
 
+    /// Without a checkpoint, the journal's latest generation is the one that counts.
+    fn learn_generation(&mut self, entry: Entry<'_>) {
+        let generation = &mut self.log.state.borrow_mut().summary.generation;
+        *generation = entry.generation.max(*generation);
+    }
+
     fn replay(&mut self, entry: &Entry<'_>, now_ms: i64) {
         let state = &mut *self.log.state.borrow_mut();
         if entry.generation != state.summary.generation {
             return;
         }
-        self.known_flushed = self.known_flushed.max(entry.end);
         for batch in batches(entry.batches) {
-            let header = batch.header();
-            if header.base_offset() == state.summary.end && self.damage.is_none() {
-                state.push(Bytes::copy_from_slice(batch.bytes()), header.leader_epoch(), now_ms);
+            let (header, end) = (batch.header(), state.summary.end);
+            // Where the log is known to have had batches, a gap is a loss.
+            let follows = state.summary.admits(header)
+                && (header.base_offset() <= end || self.known_flushed <= end);
+            if follows && self.damage.is_none() && self.unapplied.is_empty() {
+                state.push_replayed(Bytes::copy_from_slice(batch.bytes()), now_ms);
             } else if header.next_offset() > state.summary.end {
                 self.unapplied.extend_from_slice(batch.bytes());
             }
         }
+        self.known_flushed = self.known_flushed.max(entry.end);
     }
 }
 

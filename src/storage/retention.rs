@@ -1,4 +1,5 @@
 //! Moves a log's start: by age, by size, or on request. Also rolls segments by age.
+//! The leader decides, and its followers take its start.
 //!
 //! A segment's age counts from its last append by the broker's clock, so a backfill with old
 //! timestamps is not deleted on arrival. Its files go only after a checkpoint has recorded that.
@@ -26,7 +27,7 @@ impl<R: Runtime> Store<R> {
     }
 
     fn retain(&self, log: &Log, now_ms: i64) {
-        if !self.may_reshape(log) {
+        if !self.may_reshape(log) || !log.observer().is_some_and(|observer| observer.leads()) {
             return;
         }
         let committed = log.committed_offset();
@@ -47,8 +48,10 @@ impl<R: Runtime> Store<R> {
             return Ok(());
         }
         if self.may_reshape(log) {
+            let generation = log.generation();
             self.raise_start(log, start);
-            if self.check(self.checkpoint(CONCURRENT_LOGS).await).is_some() && log.is_writable() {
+            let recorded = self.check(self.checkpoint(CONCURRENT_LOGS).await).is_some();
+            if recorded && log.is_writable() && log.generation() == generation {
                 let durable_start = &mut log.state.borrow_mut().durable_start;
                 *durable_start = start.max(*durable_start);
                 return Ok(());
@@ -57,11 +60,20 @@ impl<R: Runtime> Store<R> {
         Err(io::Error::other("the log is offline"))
     }
 
+    /// Takes the leader's start, which must not exceed this replica's high watermark. The next
+    /// checkpoint makes it durable.
+    pub fn follow_start(&self, log: &Log, start: Offset) {
+        if self.may_reshape(log) {
+            self.raise_start(log, start.min(log.flushed_offset()));
+        }
+    }
+
     fn raise_start(&self, log: &Log, start: Offset) {
         if start > log.start_offset() {
             log.state.borrow_mut().summary.raise_start(start);
             self.drop_segments_below_start(log);
             self.note_change();
+            log.notify();
         }
     }
 

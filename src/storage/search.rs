@@ -99,7 +99,7 @@ impl<R: Runtime> Store<R> {
         until: Offset,
     ) -> Result<(Option<i64>, Offset), ReadError> {
         let start = log.start_offset();
-        if log.state.borrow().summary.segment(start).is_some() {
+        if log.state.borrow().summary.segment(start).is_some_and(|it| !it.has_gaps) {
             return Ok((None, start));
         }
         let first = |batch: Batch<'_>| {

@@ -11,7 +11,7 @@ pub struct Segment {
     pub base: Offset,
     /// Counts the times that compaction has rewritten it.
     pub revision: u32,
-    /// Whether a batch may begin later than the one before it ends.
+    /// Whether a batch may begin later than the one before it ends, or the first elsewhere than at `base`.
     pub has_gaps: bool,
     /// Counts batches that are still in the tail.
     pub size: Position,
@@ -148,6 +148,27 @@ impl Lookup<'_> {
     /// nothing.
     pub fn peak_below(&self, end: Offset) -> (Option<Peak>, Offset) {
         (self.last(|index| index.peak_below(end)), self.after_last_entry_below(end))
+    }
+
+    /// The segment as it was before its last indexed batch below `end`, with its whole index in
+    /// memory. That batch's entries are there already, and pushing it adds none.
+    pub fn rewound(&self, end: Offset) -> Segment {
+        let segment = self.segment;
+        let mut index = self.saved.cloned().unwrap_or_else(|| Index::new(segment.base));
+        index.extend(&segment.recent, Position(0));
+        let indexed_until = self.after_last_entry_below(end);
+        index.truncate(indexed_until);
+        let size = index.floor(indexed_until).map_or(Position(0), |(_, position)| position);
+        let peak = index.peak_below(indexed_until);
+        Segment {
+            size,
+            peak,
+            saved: SavedIndex::default(),
+            recent: index,
+            last_indexed: size,
+            last_indexed_timestamp: peak.map(|peak| peak.timestamp),
+            ..*segment
+        }
     }
 
     fn after_last_entry_below(&self, offset: Offset) -> Offset {

@@ -63,6 +63,9 @@ pub struct Store<R: Runtime> {
     pub(super) checkpoints_begun: Cell<u64>,
     pub(super) checkpointing: Mutex<()>,
 
+    pub(super) cut_slots: Semaphore,
+    pub(super) alignment_ended: Notify,
+
     pub(super) cache: RefCell<Cache>,
     pub(super) loads: RefCell<FxHashMap<(PartitionId, Offset), Load>>,
     pub(super) read_slots: Semaphore,
@@ -96,6 +99,8 @@ impl<R: Runtime> Store<R> {
             checkpoint_wanted: Notify::new(),
             checkpoints_begun: Cell::new(0),
             checkpointing: Mutex::new(()),
+            cut_slots: Semaphore::new(CONCURRENT_LOGS_UNATTENDED),
+            alignment_ended: Notify::new(),
             cache: RefCell::new(Cache::new(limits.cache_bytes)),
             loads: RefCell::default(),
             read_slots: Semaphore::new(CONCURRENT_READS),
@@ -178,7 +183,8 @@ impl<R: Runtime> Store<R> {
         Ok(renamed)
     }
 
-    fn forget(&self, log: &Log) {
+    /// Drops all that memory holds of the log's batches and files.
+    pub(super) fn forget(&self, log: &Log) {
         let mut state = log.state.borrow_mut();
         self.release_unwritten(std::mem::take(&mut state.tail).bytes());
         state.uncommitted_bytes = 0;
@@ -190,7 +196,7 @@ impl<R: Runtime> Store<R> {
 
     /// Whether retention and compaction may change the log.
     pub(super) fn may_reshape(&self, log: &Log) -> bool {
-        log.is_writable() && !self.closing.get()
+        log.state.borrow().takes_appends() && !self.closing.get()
     }
 
     pub(super) fn close_segment_file(&self, log: &Log, base: Offset) {

@@ -19,7 +19,7 @@ pub struct Summary {
     pub end: Offset,
     /// Never empty. The last one takes appends.
     pub segments: Vec<Segment>,
-    /// Each leader epoch that has batches here, and the offset of its first.
+    /// Each leader epoch that has had batches here, and the offset at which it begins.
     pub epochs: Vec<(LeaderEpoch, Offset)>,
     pub producers: Producers,
     /// Compaction has left no key twice below this offset.
@@ -28,6 +28,34 @@ pub struct Summary {
     pub tombstones_due_ms: Option<i64>,
     /// Set once the files were found corrupt: the offset that they must reach to count as whole.
     pub damaged_below: Option<Offset>,
+    /// The high watermark at the last checkpoint.
+    pub watermark: Offset,
+    pub holes: Holes,
+    /// The log has been cut, and its files may still hold more. None of that counts.
+    pub is_cut: bool,
+}
+
+/// What compaction has left out of a log, here or on the leader that it was copied from. While a
+/// copy is catching up, the offsets lie beyond its end.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holes {
+    /// Records below this offset may be missing, in favour of later ones that are below it too.
+    pub gaps_below: Offset,
+    /// Tombstones below this offset may be missing. So are all values that those below it delete.
+    pub purged_below: Offset,
+    /// The leader's next epochs, whose first batches the copy may never see.
+    pub coming_epochs: Vec<(LeaderEpoch, Offset)>,
+}
+
+/// The offset up to which compaction must have been at work, if `batch` is the next after `end`.
+pub fn compacted_until(batch: &BatchHeader, end: Offset) -> Offset {
+    if batch.record_count() <= batch.last_offset_delta() {
+        batch.next_offset()
+    } else if batch.base_offset() > end {
+        batch.base_offset()
+    } else {
+        Offset(0)
+    }
 }
 
 impl Summary {
@@ -43,7 +71,31 @@ impl Summary {
             clean_until: start,
             tombstones_due_ms: None,
             damaged_below: None,
+            watermark: start,
+            holes: Holes::default(),
+            is_cut: false,
         }
+    }
+
+    /// Whether a checkpoint may leave the log out.
+    pub fn is_blank(&self) -> bool {
+        (self.end, self.generation, self.damaged_below) == (Offset(0), 0, None)
+            && self.holes == Holes::default()
+    }
+
+    pub fn last_epoch(&self) -> Option<LeaderEpoch> {
+        self.epochs.last().map(|&(epoch, _)| epoch)
+    }
+
+    /// Whether `batch` lies beyond the log's end. An empty log may start within its first batch.
+    pub fn precedes(&self, batch: &BatchHeader) -> bool {
+        let is_empty = self.start == self.end && self.active().is_empty();
+        batch.base_offset() >= self.end || (is_empty && batch.next_offset() > self.end)
+    }
+
+    /// Whether `batch` can be the next, with no more missing before it than is known.
+    pub fn admits(&self, batch: &BatchHeader) -> bool {
+        self.precedes(batch) && compacted_until(batch, self.end) <= self.holes.gaps_below
     }
 
     pub fn active(&self) -> &Segment {
@@ -76,6 +128,9 @@ impl Summary {
     pub fn roll(&mut self, base: Offset) {
         self.active_mut().index_peak();
         self.segments.push(Segment::new(base));
+        if base > self.end {
+            self.holes.gaps_below = self.holes.gaps_below.max(base);
+        }
         self.end = base;
     }
 
@@ -93,10 +148,32 @@ impl Summary {
     pub fn push(&mut self, batch: &BatchHeader, config: &LogConfig, now_ms: i64) {
         self.active_mut().has_gaps |= batch.base_offset() != self.end;
         self.active_mut().push(batch, config.index_interval_bytes, now_ms);
-        if self.epochs.last().is_none_or(|&(epoch, _)| epoch != batch.leader_epoch()) {
-            self.epochs.push((batch.leader_epoch(), batch.base_offset()));
+        if self.last_epoch() != Some(batch.leader_epoch()) {
+            self.begin_epoch(batch.leader_epoch(), batch.base_offset());
         }
+        self.holes.gaps_below = self.holes.gaps_below.max(compacted_until(batch, self.end));
         self.producers.record(batch, now_ms);
         self.end = batch.next_offset();
+    }
+
+    /// `base` is that of the epoch's first batch here.
+    fn begin_epoch(&mut self, epoch: LeaderEpoch, base: Offset) {
+        let holes = &mut self.holes;
+        let begun = holes.coming_epochs.partition_point(|it| it.0 <= epoch && it.1 <= base);
+        self.epochs.extend(holes.coming_epochs.drain(..begun));
+        if self.epochs.last().is_none_or(|it| it.0 != epoch) {
+            // Too late a start would let a follower keep batches that diverge.
+            self.epochs.push((epoch, base.min(self.end)));
+            // The log does not go on as the one that it was being copied from.
+            holes.coming_epochs.clear();
+            holes.gaps_below = holes.gaps_below.min(base);
+            holes.purged_below = holes.purged_below.min(base);
+        }
+    }
+
+    /// Forgets the epochs and the producers' batches from `end` on.
+    pub fn forget_from(&mut self, end: Offset) {
+        self.epochs.retain(|&(_, first)| first < end);
+        self.producers.forget_from(end);
     }
 }

@@ -21,7 +21,7 @@ pub struct Tail {
     bytes: usize,
 }
 
-/// Where a batch goes in its log.
+/// Where batches go in their log. A gap before them counts as theirs.
 #[derive(Clone, Copy, Default)]
 pub struct Place {
     pub start: Offset,
@@ -31,9 +31,9 @@ pub struct Place {
 }
 
 impl Place {
-    fn holding(self, bytes: BytesMut) -> Chunk {
+    fn holding(self, bytes: Bytes) -> Chunk {
         let Self { start, end, segment, position } = self;
-        Chunk { start, end, segment, position, bytes: bytes.freeze() }
+        Chunk { start, end, segment, position, bytes }
     }
 }
 
@@ -44,30 +44,45 @@ impl Tail {
 
     /// Adds a batch, and stamps it with its offset and epoch.
     pub fn push(&mut self, batch: Bytes, place: Place, epoch: LeaderEpoch) {
-        let size = batch.len();
-        if size >= CHUNK_BYTES {
-            self.seal();
+        if batch.len() >= CHUNK_BYTES {
             // Copies only if something else shares the batch's allocation.
             let mut own = BytesMut::from(batch);
             record::stamp(&mut own, place.start, epoch);
-            self.sealed.push_back(place.holding(own));
+            self.push_stamped(own.freeze(), place);
         } else {
-            if self.open.capacity() - self.open.len() < size {
-                self.seal();
-                // Doubling keeps the slack of a quiet partition in proportion to its data.
-                self.open = BytesMut::with_capacity(self.bytes.clamp(size, CHUNK_BYTES));
-            } else if self.open_place.segment != place.segment {
-                self.seal();
-            }
-            let at = self.open.len();
-            if at == 0 {
-                self.open_place = place;
-            }
-            self.open_place.end = place.end;
-            self.open.extend_from_slice(&batch);
-            record::stamp(&mut self.open[at..], place.start, epoch);
+            record::stamp(self.pack(&batch, place), place.start, epoch);
         }
+    }
+
+    /// Adds adjacent batches of one segment as they are.
+    pub fn push_stamped(&mut self, batches: Bytes, place: Place) {
+        if batches.len() >= CHUNK_BYTES {
+            self.seal();
+            self.bytes += batches.len();
+            self.sealed.push_back(place.holding(batches));
+        } else {
+            self.pack(&batches, place);
+        }
+    }
+
+    /// Returns the copy that it has made in the open chunk.
+    fn pack(&mut self, batches: &[u8], place: Place) -> &mut [u8] {
+        let size = batches.len();
+        if self.open.capacity() - self.open.len() < size {
+            self.seal();
+            // Doubling keeps the slack of a quiet partition in proportion to its data.
+            self.open = BytesMut::with_capacity(self.bytes.clamp(size, CHUNK_BYTES));
+        } else if self.open_place.segment != place.segment {
+            self.seal();
+        }
+        let at = self.open.len();
+        if at == 0 {
+            self.open_place = place;
+        }
+        self.open_place.end = place.end;
+        self.open.extend_from_slice(batches);
         self.bytes += size;
+        &mut self.open[at..]
     }
 
     /// Whether the tail reaches back to `offset`.
@@ -121,7 +136,7 @@ impl Tail {
 
     fn seal(&mut self) {
         if !self.open.is_empty() {
-            self.sealed.push_back(self.open_place.holding(self.open.split()));
+            self.sealed.push_back(self.open_place.holding(self.open.split().freeze()));
         }
     }
 }

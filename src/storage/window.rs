@@ -24,6 +24,8 @@ pub struct Window {
 enum Anchor {
     Follows(Offset),
     EndsAt(Offset),
+    /// It is the first of a segment with gaps, whose base may lie within it.
+    EndsAfter(Offset),
 }
 
 impl Window {
@@ -40,6 +42,7 @@ impl Window {
         let (start, first_batch) = match (place, lookup.floor(offset)) {
             (Some((base, start)), _) if base == segment.base => (start, Anchor::Follows(offset)),
             (_, Some((last, start))) => (start, Anchor::EndsAt(last)),
+            _ if segment.has_gaps => (Position(0), Anchor::EndsAfter(segment.base)),
             _ => (Position(0), Anchor::Follows(segment.base)),
         };
         let end =
@@ -80,6 +83,7 @@ impl Window {
         batch.next_offset() <= self.segment_end
             && match anchor {
                 Anchor::EndsAt(last) => batch.last_offset() == last,
+                Anchor::EndsAfter(base) => batch.next_offset() > base,
                 Anchor::Follows(end) if self.has_gaps => batch.base_offset() >= end,
                 Anchor::Follows(end) => batch.base_offset() == end,
             }

@@ -43,15 +43,15 @@ impl<R: Runtime> Store<R> {
             };
             match next_base {
                 _ if !finished => self.write_chunks(log, files, base, written).await?,
+                Some(_) if !files.file_exists => self.create_segment(log, files, base).await?,
                 Some(next_base) => {
                     // Even at the right size, since a killed broker may have cut it and not flushed.
-                    if files.file_exists {
-                        let file = self.segment_file(log, base, false).await?;
-                        file.truncate(written.0.into()).await?;
-                    }
+                    self.segment_file(log, base, false).await?.truncate(written.0.into()).await?;
                     *files = FileEnd { directory_exists: true, ..FileEnd::default() };
                     log.state.borrow_mut().written = (next_base, Position(0));
                 }
+                // The files are the uncut log's until a checkpoint has recorded the cut.
+                None if log.state.borrow().summary.is_cut => break,
                 // An emptied log keeps a file, whose name says where the log goes on.
                 None if base > Offset(0) && !files.file_exists => {
                     self.create_segment(log, files, base).await?

@@ -31,7 +31,8 @@ impl<'a, R: Runtime> Draft<'a, R> {
         // While this is held, the directory cannot become another topic's.
         let _files = log.files.lock().await;
         let revision = log.state.borrow().summary.segment(base).map(|it| it.revision + 1);
-        let revision = revision.filter(|_| log.is_writable()).ok_or(io::ErrorKind::Interrupted)?;
+        let revision =
+            revision.filter(|_| store.may_reshape(log)).ok_or(io::ErrorKind::Interrupted)?;
         let path = layout::draft_file(&log.directory, base, revision);
         let runtime = &store.runtime;
         let file = runtime.open_direct(&path, true).await?;

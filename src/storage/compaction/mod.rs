@@ -33,6 +33,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(60);
 /// A closed segment as it was when a pass began.
 #[derive(Clone, Copy)]
 struct Source {
+    generation: u32,
     base: Offset,
     end: Offset,
     size: Position,
@@ -67,7 +68,8 @@ impl<R: Runtime> Store<R> {
     }
 
     async fn compact(&self, log: &Log, until: Offset) -> io::Result<()> {
-        while self.pass(log, until).await? < until {
+        let generation = log.generation();
+        while self.pass(log, generation, until).await? < until {
             // The next pass needs this one's drafts to have become segments.
             self.check(self.checkpoint(CONCURRENT_LOGS).await);
         }
@@ -75,11 +77,13 @@ impl<R: Runtime> Store<R> {
     }
 
     /// Returns the offset below which the log is now clean.
-    async fn pass(&self, log: &Log, until: Offset) -> io::Result<Offset> {
+    async fn pass(&self, log: &Log, generation: u32, until: Offset) -> io::Result<Offset> {
+        self.check_log(log, generation)?;
         let (config, dirty_from, mut sources) = {
             let state = log.state.borrow();
             let summary = &state.summary;
             let sources = summary.segments.iter().enumerate().map(|(index, segment)| Source {
+                generation,
                 base: segment.base,
                 end: summary.segment_end(index),
                 size: segment.size,
@@ -89,8 +93,7 @@ impl<R: Runtime> Store<R> {
             let sources: Vec<_> = sources.take_while(|source| source.base < until).collect();
             (state.config, summary.clean_until.max(summary.start), sources)
         };
-        let compaction = config.compaction.filter(|_| self.may_reshape(log));
-        let compaction = compaction.ok_or(io::ErrorKind::Interrupted)?;
+        let compaction = config.compaction.ok_or(io::ErrorKind::Interrupted)?;
         let (keys, clean_until) = self.note_keys(log, &sources, dirty_from, until).await?;
         sources.retain(|source| source.base < clean_until);
 
@@ -104,12 +107,14 @@ impl<R: Runtime> Store<R> {
             now_ms,
             new_horizon_ms: now_ms.saturating_add(compaction.tombstone_retention_ms),
             earliest_horizon_ms: None,
+            purged_below: Offset(0),
         };
         for group in groups(&sources, config) {
             if group.len() > 1 || self.would_change(log, group[0], &mut sieve).await? {
                 self.rewrite(log, group, &mut sieve).await?;
             }
         }
+        self.check_log(log, generation)?;
         let summary = &mut log.state.borrow_mut().summary;
         (summary.clean_until, summary.tombstones_due_ms) = (clean_until, sieve.earliest_horizon_ms);
         self.note_change();
@@ -178,7 +183,7 @@ impl<R: Runtime> Store<R> {
         };
         let outcome = fill.await;
         let _files = log.files.lock().await;
-        let outcome = outcome.and_then(|segment| self.install(log, group, segment));
+        let outcome = outcome.and_then(|segment| self.install(log, group, segment, sieve));
         if outcome.is_err() && !log.is_deleted() {
             self.runtime.remove(&draft.path).await?;
         }
@@ -192,7 +197,13 @@ impl<R: Runtime> Store<R> {
     }
 
     /// Puts `segment` in the place of `group`.
-    fn install(&self, log: &Log, group: &[Source], mut segment: Segment) -> io::Result<()> {
+    fn install(
+        &self,
+        log: &Log,
+        group: &[Source],
+        mut segment: Segment,
+        sieve: &Sieve,
+    ) -> io::Result<()> {
         self.check_source(log, group[0])?;
         let state = &mut *log.state.borrow_mut();
         let first = state.summary.segment_index(segment.base);
@@ -201,6 +212,9 @@ impl<R: Runtime> Store<R> {
         segment.first_append_ms = replaced[0].first_append_ms;
         segment.last_append_ms = replaced.iter().map(|it| it.last_append_ms).max().unwrap_or(0);
         state.summary.segments.splice(places, [segment]);
+        let holes = &mut state.summary.holes;
+        holes.gaps_below = holes.gaps_below.max(sieve.end);
+        holes.purged_below = holes.purged_below.max(sieve.purged_below);
         state.shape += 1;
         group.iter().for_each(|source| self.close_segment_file(log, source.base));
         self.cache.borrow_mut().forget(log.id, group[0].base..group[group.len() - 1].end);
@@ -221,7 +235,10 @@ impl<R: Runtime> Store<R> {
         let size = source.size.0.into();
         let rest = scan_segment(&self.runtime, &*file?, Position(0), size, async |batch| {
             let header = batch.header();
-            if header.base_offset() < next || header.next_offset() > source.end {
+            // A copy's first segment may begin within a batch.
+            let first =
+                if next == source.base { header.last_offset() } else { header.base_offset() };
+            if first < next || header.next_offset() > source.end {
                 return Ok(false);
             }
             next = header.next_offset();
@@ -230,8 +247,10 @@ impl<R: Runtime> Store<R> {
             self.runtime.yield_if_due().await;
             Ok(!stopped)
         })
-        .await?;
-        if rest == Rest::Nothing || stopped {
+        .await;
+        // A cut may have shortened the file.
+        self.check_source(log, source)?;
+        if rest? == Rest::Nothing || stopped {
             return Ok(());
         }
         let path = layout::segment_file(&log.directory, source.base, layout::LOG);
@@ -240,10 +259,16 @@ impl<R: Runtime> Store<R> {
 
     /// Fails if the work on `source` has become pointless.
     fn check_source(&self, log: &Log, source: Source) -> io::Result<()> {
-        let wanted = self.may_reshape(log) && {
-            let state = log.state.borrow();
-            state.config.compaction.is_some() && state.summary.segments[0].base <= source.base
-        };
+        self.check_log(log, source.generation)?;
+        let is_there = log.state.borrow().summary.segments[0].base <= source.base;
+        if is_there { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+    }
+
+    /// Fails if the log has been cut since `generation`, or is no longer to be compacted.
+    fn check_log(&self, log: &Log, generation: u32) -> io::Result<()> {
+        let wanted = self.may_reshape(log)
+            && log.generation() == generation
+            && log.state.borrow().config.compaction.is_some();
         if wanted { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
     }
 }

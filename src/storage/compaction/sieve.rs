@@ -23,6 +23,8 @@ pub struct Sieve {
     pub new_horizon_ms: i64,
     /// Of the tombstones that have been kept so far.
     pub earliest_horizon_ms: Option<i64>,
+    /// The end of the last batch that has lost its tombstones.
+    pub purged_below: Offset,
 }
 
 pub enum Verdict {
@@ -58,11 +60,13 @@ impl Sieve {
             record.offset >= self.log_start && !record.key.is_some_and(obsolete)
         };
 
-        let (mut kept, mut has_tombstone) = (0, false);
+        let (mut kept, mut has_tombstone, mut purges) = (0, false, false);
         batch.for_each_record(|record| {
+            let is_tombstone = record.key.is_some() && record.value.is_none();
+            purges |= is_tombstone && tombstones_expired;
             if keep(&record) {
                 kept += 1;
-                has_tombstone |= record.key.is_some() && record.value.is_none();
+                has_tombstone |= is_tombstone;
             }
             ControlFlow::<()>::Continue(())
         })?;
@@ -81,6 +85,9 @@ impl Sieve {
             let horizon_ms = horizon_ms.unwrap_or(self.new_horizon_ms);
             self.earliest_horizon_ms =
                 Some(self.earliest_horizon_ms.unwrap_or(horizon_ms).min(horizon_ms));
+        }
+        if purges {
+            self.purged_below = header.next_offset();
         }
         Ok(verdict)
     }

@@ -1,6 +1,6 @@
 //! The journal's bytes.
 //!
-//! A file holds frames, one a commit, each padded to whole blocks. A frame holds entries, one a
+//! A file holds frames, one a commit, each padded to whole blocks. A frame holds entries, one or two a
 //! log. Frames are numbered, and their checksums are salted with a random number in the file's
 //! name, so that neither an old frame nor a record that looks like one is ever taken for new.
 

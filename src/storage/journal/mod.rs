@@ -72,7 +72,7 @@ fn parse_salt(name: &str, shard: ShardId) -> Option<u64> {
 
 impl<R: Runtime> Journal<R> {
     pub fn new(runtime: R, directory: PathBuf, shard: ShardId, limits: &StoreLimits) -> Rc<Self> {
-        let largest_entry = FRAME_HEADER_BYTES + ENTRY_HEADER_BYTES + limits.bypass_bytes;
+        let largest_entry = FRAME_HEADER_BYTES + 2 * ENTRY_HEADER_BYTES + limits.bypass_bytes;
         let state = State {
             current: None,
             position: 0,

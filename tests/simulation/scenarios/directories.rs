@@ -101,9 +101,9 @@ fn another_brokers_directory_is_refused() {
 fn a_newer_format_and_kafkas_own_are_refused() {
     with_broker(async |it| {
         it.stop().await;
-        replace_text(it, IDENTITY, "format.version=1", "format.version=2");
-        assert_refused(it, &[IDENTITY, "format 2", "newer release"]).await;
-        replace_text(it, IDENTITY, "corelog.format.version=2", "version=1");
+        replace_text(it, IDENTITY, "format.version=2", "format.version=3");
+        assert_refused(it, &[IDENTITY, "format 3", "newer release"]).await;
+        replace_text(it, IDENTITY, "corelog.format.version=3", "version=1");
         assert_refused(it, &[IDENTITY, "Apache Kafka"]).await;
     });
 }
