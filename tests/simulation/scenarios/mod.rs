@@ -1,6 +1,7 @@
 //! The tests. [`random`] looks for faults; the others each bring about one situation.
 
 mod admin;
+mod admission;
 mod compaction;
 mod crashes;
 mod damage;
@@ -10,5 +11,6 @@ mod group_versions;
 mod groups;
 mod peers;
 mod random;
+mod registry;
 mod versions;
 mod waiting;
