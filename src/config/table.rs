@@ -95,9 +95,9 @@ const PLAIN_ZOOKEEPER: &str = "Not supported: a cluster refuses `true`.";
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
     broker(&["broker.id", "node.id"], int(-1), Some("-1"),
-        "This broker's id. With -1 the broker chooses it."),
+        "This broker's id. With -1, its directories' id; for new ones 1, or in a cluster the lowest free from 1001."),
     broker(&["broker.rack"], Text, None,
-        "The rack that clients are told."),
+        "The broker's rack. A partition's replicas are spread over racks."),
     broker(&["listeners"], Listeners, Some("PLAINTEXT://127.0.0.1:9092"),
         "Where to accept connections. An empty host means every interface, and port 0 any free port."),
     broker(&["advertised.listeners"], Listeners, None,
@@ -167,9 +167,10 @@ pub(super) static SETTINGS: &[Setting] = &[
         "The listener at which brokers reach each other. By default `PLAINTEXT`, or else the first."),
     broker(&["default.replication.factor"], Int(1, i16::MAX as i32), Some("1"),
         "Replicas of a topic that is created without a count. Unless set, as many as there are brokers, \
-         up to 3. A single node refuses more than 1."),
+         up to 3, and the topic gains them as brokers join. A single node refuses more than 1."),
     broker(&["offsets.topic.replication.factor"], Int(1, i16::MAX as i32), Some("1"),
-        "The same for `__consumer_offsets`, when it is created."),
+        "Replicas of `__consumer_offsets`, which gains them as brokers join. Unless set, up to 3. \
+         A single node refuses more than 1."),
     broker(&["broker.session.timeout.ms"], int(500), Some("2500"),
         "The silence after which a broker or the controller is given up."),
     broker(&["replica.lag.time.max.ms"], Long(1), Some("5000"),
