@@ -9,9 +9,11 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
 };
 use kafka_protocol::messages::{DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
 
+use super::availability::{Reachable, broker_ids};
 use super::call::{Call, Hangup, Reply, text};
-use super::metadata::{TOPIC_OPERATIONS, broker_ids};
+use super::metadata::TOPIC_OPERATIONS;
 use crate::controller::check_topic_name;
+use crate::ids::BrokerId;
 use crate::metadata::{ClusterImage, Topic};
 use crate::runtime::Runtime;
 
@@ -30,15 +32,23 @@ pub async fn handle<R: Runtime>(
     };
     let limit = request.response_partition_limit.clamp(1, call.shard().config.page_max_partitions);
     let (image, start) = (call.shard().image(), (first_name, first_index));
+    let reachable = Reachable::new(&call, &image);
     call.reply(&if asked.is_empty() {
-        page(&image, image.topics_from(first_name).map(|topic| &*topic.name), start, limit as usize)
+        page(
+            &image,
+            &reachable,
+            image.topics_from(first_name).map(|topic| &*topic.name),
+            start,
+            limit as usize,
+        )
     } else {
-        page(&image, asked.range(first_name..).copied(), start, limit as usize)
+        page(&image, &reachable, asked.range(first_name..).copied(), start, limit as usize)
     })
 }
 
 fn page<'a>(
     image: &ClusterImage,
+    reachable: &Reachable,
     names: impl Iterator<Item = &'a str>,
     (first_name, first_index): (&str, usize),
     mut room: usize,
@@ -60,7 +70,7 @@ fn page<'a>(
         let count = topic.partitions.len();
         let start = if name == first_name { first_index.min(count) } else { 0 };
         let end = count.min(start + room);
-        response.topics.push(describe(topic, start..end));
+        response.topics.push(describe(topic, start..end, reachable));
         if end < count {
             return response.with_next_cursor(cursor(name, end));
         }
@@ -69,17 +79,22 @@ fn page<'a>(
     response
 }
 
-fn describe(topic: &Topic, indexes: Range<usize>) -> DescribeTopicPartitionsResponseTopic {
+fn describe(
+    topic: &Topic,
+    indexes: Range<usize>,
+    reachable: &Reachable,
+) -> DescribeTopicPartitionsResponseTopic {
     let partitions = indexes.map(|index| {
         let state = &topic.partitions[index];
         DescribeTopicPartitionsResponsePartition::default()
             .with_partition_index(index as i32)
-            .with_leader_id(state.leader.0.into())
+            .with_leader_id(reachable.leader(state).unwrap_or(BrokerId::NOBODY).0.into())
             .with_leader_epoch(state.leader_epoch.0)
             .with_replica_nodes(broker_ids(&state.replicas))
             .with_isr_nodes(broker_ids(&state.in_sync))
+            .with_offline_replicas(reachable.offline_replicas(state))
             // The Java client fails on null here.
-            .with_eligible_leader_replicas(Some(Vec::new()))
+            .with_eligible_leader_replicas(Some(broker_ids(&state.eligible)))
             .with_last_known_elr(Some(Vec::new()))
     });
     DescribeTopicPartitionsResponseTopic::default()

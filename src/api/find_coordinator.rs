@@ -6,6 +6,8 @@ use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use super::call::{Call, Hangup, Reply, status};
+use crate::ids::BrokerId;
+use crate::metadata::OFFSETS_TOPIC;
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 
@@ -44,7 +46,11 @@ async fn find<R: Runtime>(call: &Call<R>, key_type: i8, key: &str) -> Result<Coo
     let id = call.shard().find_group(key).await?.broker;
     let image = call.shard().image();
     let broker = call.addresses(&image).find(|broker| broker.id == id.0).ok_or_else(|| {
-        Refusal::new(CoordinatorNotAvailable, format!("Broker {id} is not on this listener."))
+        let message = match id {
+            BrokerId::NOBODY => format!("The group's partition of {OFFSETS_TOPIC} has no leader."),
+            _ => format!("Broker {id} is not on this listener."),
+        };
+        Refusal::new(CoordinatorNotAvailable, message)
     })?;
     Ok(Coordinator::default().with_node_id(broker.id).with_host(broker.host).with_port(broker.port))
 }

@@ -16,6 +16,7 @@ impl<R: Runtime> Call<R> {
         handler: impl FnOnce(&mut Coordinator, &Context<'_>) -> T + Send + 'static,
     ) -> Asked<T> {
         match self.shard().find_group(&group).await {
+            Ok(home) if home.broker != self.shard().broker_id() => Asked::refused(NotCoordinator),
             Ok(home) => {
                 self.client.state.affinity.note(Some(home.shard));
                 self.shard().ask_coordinator(home, handler).await

@@ -1,6 +1,6 @@
 //! InitProducerId, for idempotent producers. Each call gets a new id, at epoch 0.
 
-use kafka_protocol::ResponseError;
+use kafka_protocol::ResponseError::{CoordinatorLoadInProgress, InvalidRequest};
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
 
 use super::call::{Call, Hangup, Reply};
@@ -11,8 +11,9 @@ pub async fn handle<R: Runtime>(
     request: InitProducerIdRequest,
 ) -> Result<Reply, Hangup> {
     let outcome = match request.transactional_id {
-        Some(_) => Err(ResponseError::InvalidRequest),
-        None => call.shard().new_producer_id().await.map_err(|refusal| refusal.error),
+        Some(_) => Err(InvalidRequest),
+        // Producers give up on most other errors.
+        None => call.shard().new_producer_id().await.or(Err(CoordinatorLoadInProgress)),
     };
     let response = InitProducerIdResponse::default();
     call.reply(&match outcome {

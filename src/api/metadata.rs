@@ -5,14 +5,16 @@ use kafka_protocol::ResponseError::{self, LeaderNotAvailable, TopicAlreadyExists
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
-use kafka_protocol::messages::{self, MetadataRequest, MetadataResponse};
+use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
 use kafka_protocol::protocol::StrBytes;
 use rustc_hash::FxHashMap;
 
+use super::availability::{Reachable, broker_ids};
 use super::call::{Call, Hangup, Reply, text};
 use super::describe_cluster::CLUSTER_OPERATIONS;
 use super::topic_ref::TopicRef;
 use crate::controller::{Command, NewTopic, check_topic_name};
+use crate::coordinator::code;
 use crate::ids::{BrokerId, TopicId};
 use crate::metadata::{ClusterImage, Topic};
 use crate::runtime::Runtime;
@@ -20,6 +22,7 @@ use crate::runtime::Runtime;
 /// A bit for each ACL operation that applies to a topic: read, write, create, delete, alter,
 /// describe, and describing and altering its settings. Every client may do all of them.
 pub const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+const FIRST_VERSION_WITH_LISTENER_NOT_FOUND: i16 = 6;
 const FIRST_VERSION_WITH_NULL_NAMES: i16 = 12;
 
 pub async fn handle<R: Runtime>(call: Call<R>, request: MetadataRequest) -> Result<Reply, Hangup> {
@@ -39,8 +42,9 @@ pub async fn handle<R: Runtime>(call: Call<R>, request: MetadataRequest) -> Resu
     };
 
     let image = call.shard().image();
+    let reachable = Reachable::new(&call, &image);
     let answer = |reference: TopicRef| match reference.find(&image) {
-        Ok(topic) => describe(topic),
+        Ok(topic) => describe(topic, &reachable, call.version),
         Err(unknown) => {
             let error = not_created.get(&reference).copied().unwrap_or(unknown.error);
             missing(reference, error, call.version)
@@ -48,7 +52,7 @@ pub async fn handle<R: Runtime>(call: Call<R>, request: MetadataRequest) -> Resu
     };
     let mut response = cluster(&call, &image).with_topics(match asked {
         Some(asked) => asked.into_iter().map(answer).collect(),
-        None => image.topics().map(|topic| describe(topic)).collect(),
+        None => image.topics().map(|topic| describe(topic, &reachable, call.version)).collect(),
     });
     if request.include_topic_authorized_operations {
         let found = response.topics.iter_mut().filter(|topic| topic.error_code == 0);
@@ -97,14 +101,20 @@ fn cluster<R: Runtime>(call: &Call<R>, image: &ClusterImage) -> MetadataResponse
         .with_controller_id(image.controller.0.into())
 }
 
-fn describe(topic: &Topic) -> MetadataResponseTopic {
+fn describe(topic: &Topic, reachable: &Reachable, version: i16) -> MetadataResponseTopic {
     let partitions = (0..).zip(&topic.partitions).map(|(index, state)| {
+        let leader = reachable.leader(state).map_err(|error| match version {
+            ..FIRST_VERSION_WITH_LISTENER_NOT_FOUND => LeaderNotAvailable,
+            _ => error,
+        });
         MetadataResponsePartition::default()
+            .with_error_code(code(&leader))
             .with_partition_index(index)
-            .with_leader_id(state.leader.0.into())
+            .with_leader_id(leader.unwrap_or(BrokerId::NOBODY).0.into())
             .with_leader_epoch(state.leader_epoch.0)
             .with_replica_nodes(broker_ids(&state.replicas))
             .with_isr_nodes(broker_ids(&state.in_sync))
+            .with_offline_replicas(reachable.offline_replicas(state))
     });
     MetadataResponseTopic::default()
         .with_name(Some(text(&topic.name).into()))
@@ -125,8 +135,4 @@ fn missing(reference: TopicRef, error: ResponseError, version: i16) -> MetadataR
         .with_error_code(error.code())
         .with_name(named.then(|| name.into()))
         .with_topic_id(id)
-}
-
-pub fn broker_ids(ids: &[BrokerId]) -> Vec<messages::BrokerId> {
-    ids.iter().map(|id| id.0.into()).collect()
 }

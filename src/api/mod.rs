@@ -7,6 +7,7 @@
 mod affinity;
 mod alter_configs;
 mod api_versions;
+mod availability;
 mod call;
 mod connection;
 mod create_partitions;
@@ -21,6 +22,7 @@ mod describe_configs;
 mod describe_groups;
 mod describe_log_dirs;
 mod describe_topic_partitions;
+mod elect_leaders;
 mod fetch;
 mod find_coordinator;
 mod groups;
@@ -103,6 +105,7 @@ apis! {
     AlterConfigs 0..=2, alter_configs, 200_000;
     DescribeLogDirs 1..=5, describe_log_dirs, 1_000_000;
     CreatePartitions 0..=3, create_partitions, 500_000;
+    ElectLeaders 0..=2, elect_leaders, 500_000;
     IncrementalAlterConfigs 0..=1, incremental_alter_configs, 200_000;
     DescribeCluster 0..=2, describe_cluster, 100;
     DescribeTopicPartitions 0..=0, describe_topic_partitions, 500_000;

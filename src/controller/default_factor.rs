@@ -3,30 +3,37 @@
 use std::collections::BTreeMap;
 
 use super::Controller;
-use super::placement::scatter;
+use super::placement::{candidates, scatter};
 use crate::ids::{BrokerId, PartitionId};
-use crate::metadata::{BrokerIds, Loads, OFFSETS_TOPIC, Topic};
+use crate::metadata::{BrokerIds, Loads, OFFSETS_TOPIC, PartitionState, Topic};
 
-const DEFAULT_FACTOR: usize = 3;
+pub const DEFAULT_FACTOR: usize = 3;
 
 impl Controller<'_> {
-    /// How many replicas such a topic has, once there are enough brokers.
-    pub(super) fn default_factor(&self, topic: &str) -> usize {
-        let configured = match topic {
+    /// The factor that the broker's settings choose for a topic, if they do.
+    pub(super) fn configured_factor(&self, topic: &str) -> Option<i16> {
+        match topic {
             OFFSETS_TOPIC => self.config.groups.offsets_topic_replication_factor,
             _ => self.config.default_replication_factor,
-        };
-        configured.map_or(DEFAULT_FACTOR, |factor| factor.max(1) as usize)
+        }
     }
 
+    /// Also gives the newcomer its share of those partitions' preferred leaderships.
     pub(super) fn add_replicas_on(&mut self, newcomer: BrokerId) {
-        let mut cluster = self.image.loads().clone();
-        let mut grown = BTreeMap::new();
-        for topic in self.image.topics().filter(|it| it.takes_default_factor) {
-            grown.extend(grow(topic, self.default_factor(&topic.name), newcomer, &mut cluster));
+        let image = self.image.clone();
+        let topics = image.topics().filter(|it| it.takes_default_factor).filter_map(|topic| {
+            let factor =
+                self.configured_factor(&topic.name).map_or(DEFAULT_FACTOR, |it| it as usize);
+            GrowingTopic::new(topic, factor, newcomer)
+        });
+        let mut topics: Vec<_> = topics.collect();
+        let mut cluster = image.loads().clone();
+        // First what evens out each topic, and then, of the odd ones, what evens out the cluster.
+        for keep in [usize::MAX, image.partition_count() / candidates(&image).count()] {
+            topics.iter_mut().for_each(|topic| topic.hand_over(&mut cluster, keep));
         }
         self.revise(|revisions| {
-            for (id, replicas) in grown {
+            for (id, replicas) in topics.into_iter().flat_map(GrowingTopic::into_replicas) {
                 revisions.revise(id, |partition| {
                     partition.state.replicas = replicas;
                     partition.state.joining.push(newcomer);
@@ -37,41 +44,55 @@ impl Controller<'_> {
     }
 }
 
-/// The new replicas of the partitions that have too few. The newcomer is preferred in its share.
-fn grow(
-    topic: &Topic,
-    factor: usize,
+/// The partitions of one topic that gain a replica.
+struct GrowingTopic<'a> {
     newcomer: BrokerId,
-    cluster: &mut Loads,
-) -> Vec<(PartitionId, BrokerIds)> {
-    let mut short = BTreeMap::<BrokerId, Vec<_>>::new();
-    for (id, state) in topic.partition_ids().zip(&topic.partitions) {
-        if state.replicas.len() < factor && !state.replicas.contains(&newcomer) {
-            short.entry(state.replicas[0]).or_default().push((id, state));
+    loads: Loads,
+    /// By the preferred leader that they have so far.
+    kept: BTreeMap<BrokerId, Vec<(PartitionId, &'a PartitionState)>>,
+    handed_over: Vec<(PartitionId, BrokerIds)>,
+}
+
+impl<'a> GrowingTopic<'a> {
+    fn new(topic: &'a Topic, factor: usize, newcomer: BrokerId) -> Option<Self> {
+        let mut kept = BTreeMap::<_, Vec<_>>::new();
+        for (id, state) in topic.partition_ids().zip(&topic.partitions) {
+            if state.replicas.len() < factor && !state.replicas.contains(&newcomer) {
+                kept.entry(state.replicas[0]).or_default().push((id, state));
+            }
+        }
+        kept.values_mut().for_each(|it| it.sort_by_key(|(_, state)| scatter(state.slot)));
+        (!kept.is_empty()).then(|| {
+            let loads = Loads::from_iter(&topic.partitions);
+            Self { newcomer, loads, kept, handed_over: Vec::new() }
+        })
+    }
+
+    /// Makes the newcomer preferred for as long as that evens out the topic, or leaves it as even
+    /// and evens out the cluster. For the cluster's sake no broker is left with fewer than `keep`.
+    fn hand_over(&mut self, cluster: &mut Loads, keep: usize) {
+        loop {
+            let share = |id| (self.loads.of(id).preferred, cluster.of(id).preferred);
+            let (in_topic, in_cluster) = share(self.newcomer);
+            let donors = self.kept.iter_mut().filter(|(_, partitions)| !partitions.is_empty());
+            let donor = donors
+                .max_by_key(|(id, _)| share(**id))
+                .filter(|(id, _)| share(**id) > (in_topic + 1, keep.max(in_cluster + 1)));
+            let Some((id, state)) = donor.and_then(|(_, partitions)| partitions.pop()) else {
+                return;
+            };
+            let replicas: BrokerIds =
+                [self.newcomer].iter().chain(&state.replicas).copied().collect();
+            self.loads.replace(&state.replicas, &replicas);
+            cluster.replace(&state.replicas, &replicas);
+            self.handed_over.push((id, replicas));
         }
     }
-    if short.is_empty() {
-        return Vec::new();
+
+    fn into_replicas(self) -> impl Iterator<Item = (PartitionId, BrokerIds)> {
+        let kept = self.kept.into_values().flatten().map(move |(id, state)| {
+            (id, state.replicas.iter().copied().chain([self.newcomer]).collect())
+        });
+        kept.chain(self.handed_over)
     }
-    short.values_mut().for_each(|it| it.sort_by_key(|(_, state)| scatter(state.slot)));
-    let mut own = Loads::default();
-    own.add(&topic.partitions);
-    let mut grown = Vec::new();
-    loop {
-        let wealth = |id| (own.of(id).preferred, cluster.of(id).preferred);
-        let (in_topic, in_cluster) = wealth(newcomer);
-        let donors = short.iter_mut().filter(|(_, partitions)| !partitions.is_empty());
-        let richest = donors.max_by_key(|(id, _)| wealth(**id));
-        // A gift must leave things more even than they were, in the topic or else in the cluster.
-        let donor = richest.filter(|(id, _)| wealth(**id) > (in_topic + 1, in_cluster + 1));
-        let Some((id, state)) = donor.and_then(|(_, partitions)| partitions.pop()) else { break };
-        let replicas: BrokerIds = [newcomer].iter().chain(&state.replicas).copied().collect();
-        own.replace(&state.replicas, &replicas);
-        cluster.replace(&state.replicas, &replicas);
-        grown.push((id, replicas));
-    }
-    let rest = short.into_values().flatten();
-    grown
-        .extend(rest.map(|(id, it)| (id, it.replicas.iter().copied().chain([newcomer]).collect())));
-    grown
 }

@@ -27,8 +27,7 @@ pub fn spread(
     count: usize,
     factor: usize,
 ) -> Vec<BrokerIds> {
-    let mut topic = Loads::default();
-    topic.add(present);
+    let topic = Loads::from_iter(present);
     let ring = candidates(image).map(|broker| Candidate {
         broker,
         in_topic: topic.of(broker.id),
@@ -76,8 +75,14 @@ impl Ring<'_> {
         let turn = |leader: usize, at: usize| {
             ((at + brokers - leader - 1) % brokers + brokers - 1 - shift) % (brokers - 1)
         };
-        // A whole round adds the same to every broker, so the cluster's load could only bias it.
-        let weighs_cluster = count < brokers;
+        // A whole round gives all brokers the same, so that loads could only bias it. They count
+        // there only once a broker has its share of the topic.
+        let is_whole = count == brokers;
+        let share = self.0.iter().map(|it| it.in_topic.replicas).sum::<usize>() / brokers + factor;
+        let weight = |it: &Candidate| match is_whole {
+            true => ((it.in_topic.replicas + 1).saturating_sub(share), 0),
+            false => (it.in_topic.replicas, it.in_cluster.replicas),
+        };
         let mut partitions: Vec<_> = (0..count).map(|_| vec![self.take_leader()]).collect();
         // The second pass corrects early choices that left the last partitions no good one.
         for _ in 0..2 {
@@ -87,14 +92,7 @@ impl Ring<'_> {
                 while replicas.len() < factor {
                     let free = (0..brokers).filter(|at| !replicas.contains(at));
                     let best = free.min_by_key(|&at| {
-                        let Candidate { in_topic, in_cluster, .. } = self.0[at];
-                        let in_cluster = weighs_cluster.then_some(in_cluster.replicas);
-                        (
-                            self.rack_mates(at, replicas),
-                            in_topic.replicas,
-                            in_cluster,
-                            turn(leader, at),
-                        )
+                        (self.rack_mates(at, replicas), weight(&self.0[at]), turn(leader, at))
                     });
                     let best = best.expect("there are enough brokers");
                     self.0[best].count_replica(1);

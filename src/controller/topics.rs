@@ -8,12 +8,13 @@ use kafka_protocol::ResponseError::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::default_factor::DEFAULT_FACTOR;
 use super::partition::{Gains, Revision};
 use super::placement::{assign_slots, candidates, spread};
 use super::{Controller, TopicKey, TopicSummary};
 use crate::config::{Overrides, TopicConfig};
 use crate::ids::{LeaderEpoch, TopicId};
-use crate::metadata::{BrokerIds, Change, OFFSETS_TOPIC, PartitionState, TopicDefinition};
+use crate::metadata::{BrokerIds, Change, PartitionState, TopicDefinition};
 use crate::refusal::Refusal;
 
 /// With a partition's number, the longest name is the longest that a directory can have.
@@ -83,16 +84,14 @@ impl Controller<'_> {
             let message = format!("Topic '{name}' collides with existing topic: {other}");
             return Err(Refusal::new(InvalidTopicException, message));
         }
-        // A default that is configured is a choice. The groups, though, must work from the start.
-        let takes_default_factor =
-            matches!(placement, Placement::Spread { replication_factor: None, .. })
-                && (name == OFFSETS_TOPIC || self.config.default_replication_factor.is_none());
+        let mut takes_default_factor = false;
         let replicas = match placement {
             Placement::Spread { partitions, replication_factor } => {
                 let count =
                     self.check_count(0, partitions.unwrap_or(self.config.num_partitions))?;
-                let chosen = replication_factor.or(self.config.default_replication_factor);
-                let factor = self.check_factor(&name, chosen.filter(|_| !takes_default_factor))?;
+                let chosen = replication_factor.or(self.configured_factor(&name));
+                takes_default_factor = chosen.is_none();
+                let factor = self.check_factor(chosen)?;
                 spread(&self.image, &[], count, factor)
             }
             Placement::Assigned(replicas) => {
@@ -135,7 +134,7 @@ impl Controller<'_> {
         let replicas = match assignment {
             None => {
                 let chosen = (!topic.takes_default_factor).then_some(factor as i16);
-                spread(&self.image, &topic.partitions, added, self.check_factor(&name, chosen)?)
+                spread(&self.image, &topic.partitions, added, self.check_factor(chosen)?)
             }
             Some(replicas) if replicas.len() == added => {
                 self.check_assignment(&replicas, factor)?;
@@ -205,10 +204,9 @@ impl Controller<'_> {
     }
 
     /// Without a `chosen` factor, the topic gets as much of the default as the brokers allow.
-    fn check_factor(&self, topic: &str, chosen: Option<i16>) -> Result<usize, Refusal> {
+    fn check_factor(&self, chosen: Option<i16>) -> Result<usize, Refusal> {
         let brokers = candidates(&self.image).count();
-        let factor =
-            chosen.unwrap_or_else(|| self.default_factor(topic).min(brokers).max(1) as i16);
+        let factor = chosen.unwrap_or(brokers.clamp(1, DEFAULT_FACTOR) as i16);
         usize::try_from(factor).ok().filter(|it| (1..=brokers).contains(it)).ok_or_else(|| {
             let message = format!(
                 "The replication factor is {factor}; it must be from 1 to the number of brokers, \

@@ -85,7 +85,8 @@ impl Coordinator {
                         offset: Offset(entry.committed_offset),
                         leader_epoch: LeaderEpoch(entry.committed_leader_epoch),
                         metadata: owned(metadata),
-                        committed_at_ms: context.wall_clock_ms,
+                        // This clock may lag the controller's.
+                        committed_at_ms: context.wall_clock_ms.max(topic.commits_count_from_ms()),
                         expires_at_ms,
                     });
                     self.write(
@@ -147,14 +148,16 @@ impl Coordinator {
         Ok(codes)
     }
 
-    /// Deletes the commits of topics that the image does not have.
+    /// Deletes the commits of topics that the image does not have, or has in a later life.
     pub fn forget_deleted_topics(&mut self, context: &Context<'_>) {
         let mut stale = Vec::new();
         for (id, group) in &self.groups {
-            let gone =
-                group.offsets.0.iter().filter(|(name, _)| context.image.topic(name).is_none());
-            for (topic, partitions) in gone {
-                stale.extend(partitions.keys().map(|&index| (id.clone(), topic.clone(), index)));
+            for (name, partitions) in &group.offsets.0 {
+                let from_ms = context.image.topic(name).map(|it| it.commits_count_from_ms());
+                let gone = partitions
+                    .iter()
+                    .filter(|(_, it)| from_ms.is_none_or(|from_ms| it.committed_at_ms < from_ms));
+                stale.extend(gone.map(|(&index, _)| (id.clone(), name.clone(), index)));
             }
         }
         for (id, topic, partition) in stale {

@@ -44,3 +44,11 @@ impl Loads {
         }
     }
 }
+
+impl<'a> FromIterator<&'a PartitionState> for Loads {
+    fn from_iter<I: IntoIterator<Item = &'a PartitionState>>(partitions: I) -> Self {
+        let mut loads = Self::default();
+        loads.add(partitions);
+        loads
+    }
+}

@@ -137,8 +137,10 @@ fn parse_commits<'a, T: DeserializeOwned>(
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
-    use crate::ids::ProducerId;
+    use crate::ids::{BrokerId, ProducerId, TopicId};
 
     fn file() -> Vec<u8> {
         let commit = |end| line(&[Change::ReserveProducerIds(ProducerId(end))]);
@@ -154,6 +156,41 @@ mod tests {
         let mut holed = whole.clone();
         holed[whole.len() - 20..][..10].fill(0);
         assert_eq!(parse(&holed).unwrap().1.len(), 2);
+    }
+
+    #[test]
+    fn a_later_format_is_refused() {
+        let header = Header::Numbered { format: FORMAT + 1, cluster: ClusterId::generate(|| 7) };
+        assert_eq!(parse(&line(&header)).unwrap_err(), Unreadable::Format(FORMAT + 1));
+    }
+
+    #[test]
+    fn format_1_keeps_its_slots_epochs_and_deletions() {
+        let (kept, deleted) = (TopicId::generate(|| 1), TopicId::generate(|| 2));
+        let partition = json!({"leader": 7, "leader_epoch": 3, "replicas": [7], "in_sync": [7]});
+        let snapshot = json!([
+            {"create_topic": {"id": kept, "name": "events", "overrides": {}, "first_slot": 5,
+                              "reuses_name": false, "partitions": [partition]}},
+            {"delete_topic": deleted},
+        ]);
+        let commit = json!([
+            {"raise_leader_epochs": 7},
+            {"add_partitions": {"topic": kept, "partitions": [partition]}},
+        ]);
+        let file = [line(&ClusterId::generate(|| 7)), line(&snapshot), line(&commit)].concat();
+        let changes = parse(&file).unwrap().1;
+        let [
+            Change::SetNextSlots(next),
+            Change::CreateTopic(topic),
+            Change::SetTombstone(tombstone),
+        ] = &changes[..]
+        else {
+            panic!("{changes:?}");
+        };
+        let partitions =
+            topic.partitions.iter().map(|it| (it.leader.0, it.leader_epoch.0, it.slot));
+        assert!(partitions.eq([(7, 4, 5), (7, 3, 6)]) && topic.takes_default_factor);
+        assert_eq!((next[&BrokerId(7)], tombstone.topic), (7, deleted));
     }
 
     #[test]

@@ -11,6 +11,8 @@ use kafka_protocol::messages::offset_delete_request::{
 };
 
 use super::*;
+use crate::ids::TopicId;
+use crate::metadata::TopicDefinition;
 
 const RETENTION: Duration = Duration::from_hours(1);
 const CHECK_INTERVAL: Duration = Duration::from_mins(10);
@@ -132,4 +134,19 @@ fn a_load_deletes_the_commits_of_topics_that_are_gone() {
     rig.reload();
     let stored = rig.replayed().fetch_offsets(&GROUP, None);
     assert!(stored.iter().map(|(topic, _)| &**topic).eq([OTHER_TOPIC]));
+}
+
+#[test]
+fn a_topic_that_reuses_a_name_keeps_only_its_own_commits_though_clocks_differ() {
+    let rig = &mut rig();
+    rig.commit(&Client::dynamic(), TOPIC, 0, 1).unwrap();
+    let mut successor = TopicDefinition::clone(rig.image.topic(TOPIC).unwrap());
+    successor.id = TopicId::generate(|| 1);
+    successor.reuses_name = true;
+    successor.created_at_ms = rig.run(|_, context| context.wall_clock_ms) + 5000;
+    rig.delete_topic(TOPIC);
+    rig.image.apply(&Change::CreateTopic(successor.into())).unwrap();
+    rig.commit(&Client::dynamic(), TOPIC, 1, 2).unwrap();
+    rig.run(Coordinator::forget_deleted_topics);
+    assert_eq!(rig.committed(TOPIC), [(1, 2)].into());
 }

@@ -147,7 +147,8 @@ fn corrupt_or_missing_metadata_stops_the_start_and_removes_nothing() {
         it.stop().await;
         let whole = it.disk.read(METADATA);
         replace_text(it, METADATA, "events", "evens");
-        assert_refused(it, &[METADATA, "line 3 is corrupt"]).await;
+        let at = str::from_utf8(&whole).unwrap().lines().position(|it| it.contains("events"));
+        assert_refused(it, &[METADATA, &format!("line {} is corrupt", at.unwrap() + 1)]).await;
         it.disk.delete(METADATA);
         assert_refused(it, &[METADATA, "missing"]).await;
         it.disk.put(METADATA, &whole);

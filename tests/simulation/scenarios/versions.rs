@@ -2,16 +2,19 @@
 
 use bytes::{Buf, BufMut};
 use kafka_protocol::ResponseError::{
-    OffsetOutOfRange, UnknownTopicId, UnknownTopicOrPartition, UnsupportedVersion,
+    ElectionNotNeeded, InvalidRequest, OffsetOutOfRange, UnknownTopicId, UnknownTopicOrPartition,
+    UnsupportedVersion,
 };
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::offset_for_leader_epoch_request::OffsetForLeaderTopic;
 use kafka_protocol::messages::{
     ApiKey, ApiVersionsRequest, ApiVersionsResponse, DeleteTopicsRequest, DescribeClusterRequest,
-    DescribeConfigsRequest, FetchRequest, FindCoordinatorRequest, InitProducerIdRequest,
-    ListOffsetsRequest, MetadataRequest, OffsetForLeaderEpochRequest, ProduceRequest,
+    DescribeConfigsRequest, ElectLeadersRequest, FetchRequest, FindCoordinatorRequest,
+    InitProducerIdRequest, ListOffsetsRequest, MetadataRequest, OffsetForLeaderEpochRequest,
+    ProduceRequest,
 };
 use kafka_protocol::protocol::{Decodable, Encodable};
 use uuid::Uuid;
@@ -64,6 +67,7 @@ fn every_advertised_version_of_every_api_is_answered() {
                         admin::describe_partitions(it, client, version).await
                     }
                     ApiKey::DescribeCluster => describe_cluster(client, version).await,
+                    ApiKey::ElectLeaders => elect_leaders(client, version).await,
                     ApiKey::OffsetCommit => group_versions::commit(it, client, version).await,
                     ApiKey::OffsetFetch => group_versions::fetch(it, client, version).await,
                     ApiKey::OffsetDelete => group_versions::delete_offsets(it, client).await,
@@ -274,6 +278,31 @@ async fn describe_configs(client: &mut Client, version: i16) {
     let settings: Vec<_> =
         result.configs.iter().map(|it| (&*it.name, it.value.as_deref())).collect();
     assert_eq!((result.error_code, settings), (0, vec![("index.interval.bytes", Some("2000"))]));
+}
+
+async fn elect_leaders(client: &mut Client, version: i16) {
+    let asked = [(TOPIC, vec![1, 2]), ("unknown", vec![0])].map(|(name, indexes)| {
+        TopicPartitions::default().with_topic(topic_name(name)).with_partitions(indexes)
+    });
+    let [needless, unknown, invalid] =
+        [ElectionNotNeeded, UnknownTopicOrPartition, InvalidRequest].map(|it| it.code());
+    let (usual, refused) = ((0, [needless, unknown, unknown]), (invalid, [invalid; 3]));
+    for (kind, (overall, each)) in
+        (0..).zip([usual, usual, refused]).take(if version < 1 { 1 } else { 3 })
+    {
+        let request = ElectLeadersRequest::default().with_election_type(kind);
+        let response = client
+            .call(version, &request.with_topic_partitions(Some(asked.to_vec())))
+            .await
+            .unwrap();
+        let results = response.replica_election_results.iter().flat_map(|it| &it.partition_result);
+        assert!(
+            results.map(|it| (it.partition_id, it.error_code)).eq([1, 2, 0].into_iter().zip(each))
+        );
+        assert_eq!(response.error_code, overall);
+    }
+    let for_all = ElectLeadersRequest::default().with_topic_partitions(None);
+    assert!(client.call(version, &for_all).await.unwrap().replica_election_results.is_empty());
 }
 
 async fn describe_cluster(client: &mut Client, version: i16) {

@@ -5,16 +5,8 @@ use kafka_protocol::ResponseError::{
 };
 
 use super::*;
-use crate::config::{Edit, Overrides};
-use crate::ids::ClusterId;
-use crate::metadata::{Broker, OFFSETS_TOPIC};
-use crate::refusal::Refusal;
-
-const TOPIC: &str = "events";
-
-fn config(overrides: &[&str]) -> BrokerConfig {
-    BrokerConfig::load(None, &Vec::from_iter(overrides.iter().map(|it| it.to_string()))).unwrap().0
-}
+use crate::config::Overrides;
+use crate::metadata::OFFSETS_TOPIC;
 
 fn empty_image(config: &BrokerConfig) -> ClusterImage {
     let cluster = ClusterId::generate(|| 7);
