@@ -68,6 +68,13 @@ impl BrokerId {
     pub const NOBODY: Self = Self(-1);
 }
 
+impl ShardId {
+    /// The one of a broker's `shards` that owns the partitions in `slot`.
+    pub fn of_slot(slot: u32, shards: usize) -> Self {
+        Self(slot as usize % shards)
+    }
+}
+
 /// One run of one broker. What an earlier run says counts for nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BrokerRun {

@@ -12,6 +12,7 @@ pub mod node;
 pub mod peer;
 pub mod record;
 pub mod refusal;
+pub mod replication;
 pub mod runtime;
 pub mod shard;
 pub mod storage;

@@ -11,9 +11,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::call::{Client, ClientState, Hangup, Reply};
 use super::dispatch;
 use crate::ids::ShardId;
+use crate::peer;
 use crate::runtime::{Charge, Runtime, Sleep, Stream};
 use crate::shard::Shard;
 use crate::transport::{Frame, FrameError, FrameReader, FrameWriter, frame_bytes};
@@ -75,19 +78,28 @@ fn start<R: Runtime>(
                 hand_over(&shard, to, stream.detach(), state, reader).await;
             }
             Err(End::Gone) => {}
-            Err(End::Hangup(Hangup(reason))) => {
-                let peer =
-                    connection.client.peer.map_or("a client".into(), |peer| peer.to_string());
-                tracing::warn!("closing the connection from {peer}: {reason}");
+            Err(End::Hangup(Hangup(reason))) => warn_of_closing(&connection.client, &reason),
+            Err(End::Peer(hello)) => {
+                let Connection { client, stream, .. } = connection;
+                if let Err(reason) = client.shard.accept_peer(stream, reader, hello).await {
+                    warn_of_closing(&client, &reason);
+                }
             }
         }
     });
+}
+
+fn warn_of_closing<R: Runtime>(client: &Client<R>, reason: &str) {
+    let peer = client.peer.map_or("a client".into(), |peer| peer.to_string());
+    tracing::warn!("closing the connection from {peer}: {reason}");
 }
 
 enum End {
     /// The client has left, or has been idle for too long.
     Gone,
     Hangup(Hangup),
+    /// It is another broker, and has sent this greeting.
+    Peer(Bytes),
 }
 
 impl From<io::Error> for End {
@@ -170,6 +182,9 @@ impl<R: Runtime> Connection<R> {
             let sleep = |duration| shard.runtime.sleep(duration);
             let (frame, arriving) =
                 reader.body(&self.stream, length, &shard.arriving, sleep).await?;
+            if peer::is_hello(&frame) {
+                return Err(End::Peer(frame));
+            }
             let charge = shard.requests.reserve(length + REQUEST_OVERHEAD_BYTES).await;
             drop(arriving);
             self.idle_checks.set(0);

@@ -15,6 +15,8 @@ use crate::shard::{ByShard, OffsetQuery};
 
 const CONCURRENT_LOOKUPS: usize = 16;
 const FIRST_VERSION_WITH_EPOCHS: i16 = 4;
+/// Earlier ones do not know OFFSET_NOT_AVAILABLE.
+const FIRST_VERSION_WITH_PATIENCE: i16 = 5;
 
 pub async fn handle<R: Runtime>(
     call: Call<R>,
@@ -77,6 +79,11 @@ pub async fn respond<R: Runtime>(
                 }
             }
             Ok(None) => {}
+            Err(ResponseError::OffsetNotAvailable)
+                if call.version < FIRST_VERSION_WITH_PATIENCE =>
+            {
+                entry.error_code = ResponseError::LeaderNotAvailable.code();
+            }
             Err(error) => entry.error_code = error.code(),
         }
     }

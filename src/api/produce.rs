@@ -1,6 +1,7 @@
 //! Produce. Batches are validated where the connection is, and appended by their partitions' shards.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use kafka_protocol::ResponseError;
@@ -20,7 +21,7 @@ use crate::metadata::Topic;
 use crate::record::{self, BatchHeader, Codec, Rejection, TimestampType};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
-use crate::shard::{Append, ByShard, answered};
+use crate::shard::{Acknowledgement, Append, ByShard, answered};
 use crate::transport::Frame;
 
 /// They carry the old record formats, and are refused. They are advertised all the same, because
@@ -39,7 +40,11 @@ struct Slot {
 
 pub async fn handle<R: Runtime>(call: Call<R>, request: ProduceRequest) -> Result<Reply, Hangup> {
     let shard = call.shard();
-    let acks = request.acks;
+    let (acks, timeout) = (request.acks, Duration::from_millis(request.timeout_ms.max(0) as u64));
+    let acknowledgement = match acks {
+        ACKS_ALL => Acknowledgement::Committed { timeout },
+        _ => Acknowledgement::Flushed,
+    };
     // The log keeps a large batch's memory if nothing else does, which is only right if that memory
     // holds little besides the batch.
     let batches = request.topic_data.iter().flat_map(|topic| &topic.partition_data);
@@ -53,7 +58,7 @@ pub async fn handle<R: Runtime>(call: Call<R>, request: ProduceRequest) -> Resul
     let mut answers = SmallVec::<[_; 2]>::new();
     for (owner, appends) in appends.into_groups() {
         let (reply, answer) = oneshot::channel();
-        shard.post(owner, move |shard| shard.append(appends, reply)).await;
+        shard.post(owner, move |shard| shard.append(appends, acknowledgement, reply)).await;
         answers.push(answer);
     }
 
@@ -140,8 +145,9 @@ fn check_acks(topic: &Topic, index: i32, acks: i16) -> Result<(), Refusal> {
         return Err(Refusal::new(ResponseError::InvalidRequiredAcks, message));
     }
     let state = &topic.partitions[index as usize];
-    let half = state.replicas.len().div_ceil(2);
-    let needed = topic.config.min_insync_replicas.map_or(half, |least| least as usize);
+    // The recorded minimum never exceeds the replicas, but as in Kafka a higher setting refuses.
+    let needed =
+        topic.config.min_insync_replicas.unwrap_or(0).max(state.min_in_sync.into()) as usize;
     let present = state.in_sync.len();
     if acks == ACKS_ALL && present < needed {
         let message = format!("min.insync.replicas is {needed}, but {present} are in sync.");

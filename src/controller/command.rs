@@ -34,6 +34,17 @@ pub enum Command {
     ReplicasFailed(BrokerRun, Vec<PartitionId>),
 }
 
+impl Command {
+    /// Whether a client asked for it, who may next ask any broker about the result.
+    pub fn is_for_a_client(&self) -> bool {
+        use Command::*;
+        matches!(
+            self,
+            CreateTopic(_) | GrowTopic(_) | DeleteTopic(_) | AlterSettings(_) | ElectLeaders(..)
+        )
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TopicKey {

@@ -5,16 +5,20 @@ mod brokers;
 mod command;
 mod default_factor;
 mod leadership;
+mod liveness;
 mod offsets_topic;
 mod partition;
 mod placement;
 mod settings;
+mod succession;
 mod topics;
 
 use std::ops::Range;
 
 pub use command::{Command, Election, Outcome, TopicKey, TopicSummary};
+pub use liveness::{Liveness, Presence};
 pub use settings::{Alteration, Resource};
+pub use succession::{Contact, Move, PULSE_INTERVAL, Succession};
 pub use topics::{Growth, NewTopic, Placement, check_topic_name};
 
 use crate::config::BrokerConfig;

@@ -4,105 +4,93 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::admission::{self, Admitted};
 use crate::controller::Command;
-use crate::ids::{BrokerId, ClusterId, Incarnation, TopicId};
-use crate::metadata::{Broker, ClusterImage, Endpoint, LocalStore, Standing};
+use crate::ids::{BrokerId, TopicId};
+use crate::metadata::zookeeper::{Registry, ZooKeeper};
+use crate::metadata::{Broker, ClusterImage, Endpoint};
+use crate::peer::Credentials;
 use crate::runtime::Runtime;
-use crate::shard::Shard;
+use crate::shard::{Joining, Shard};
 use crate::storage::directory::{Catalog, DataDirectory};
-use crate::storage::identity::{self, Identity};
-use crate::storage::layout::invalid;
 
-const DEFAULT_BROKER_ID: BrokerId = BrokerId(1);
-
-/// Loads the metadata and recovers every partition. On return clients can be served.
-pub async fn start<R: Runtime>(first: &Rc<Shard<R>>, endpoints: Vec<Endpoint>) -> io::Result<()> {
-    let runtime = &first.runtime;
-    let image = load_metadata(first).await?;
-    let earlier = image.broker(image.holder()).map_or(0, |it| it.incarnation.0);
-    let broker = Broker {
-        id: image.holder(),
-        incarnation: Incarnation(earlier + 1),
-        rack: first.config.rack.clone(),
-        peer_endpoint: endpoints[0].clone(),
-        endpoints,
-        shards: first.shard_count(),
-        directories: Vec::new(),
-        standing: Standing::Live,
+/// Loads the metadata and recovers every partition. On return connections can be served.
+/// `zookeeper` is for a configuration with a cluster.
+pub async fn start<R: Runtime>(
+    first: &Rc<Shard<R>>,
+    endpoints: Vec<Endpoint>,
+    zookeeper: Option<Rc<dyn ZooKeeper>>,
+) -> io::Result<()> {
+    let (runtime, config) = (&first.runtime, &first.config);
+    let Some((cluster, zookeeper)) = config.cluster.clone().zip(zookeeper) else {
+        let (image, mut me, store) = admission::alone(runtime, config, endpoints).await?;
+        let registration = recover(first, image, &mut me, None).await?;
+        first.control_alone(Box::new(store));
+        let registered = first.decide_one(registration).await;
+        return registered.map(drop).map_err(|refusal| io::Error::other(refusal.message));
     };
-    let cleaned = image.deleted_topics().collect();
-    let mut directories = Vec::new();
-    for root in &first.config.log_dirs {
-        directories.push(DataDirectory::open(runtime, root, first.shard_count(), &image).await?);
-    }
-
-    let directories: Arc<[DataDirectory]> = directories.into();
-    let (shared, broker_id) = (directories.clone(), image.holder());
-    let recoveries =
-        first.call_all(async move |shard| shard.recover(broker_id, image, &shared).await);
-    let found_unknown = recoveries.await.into_iter().collect::<io::Result<Vec<_>>>()?;
-    for (index, directory) in directories.iter().enumerate() {
-        directory.finish_recovery(runtime, found_unknown.iter().any(|shard| shard[index])).await?;
-    }
-    first.call_all(async |shard| shard.start()).await;
-    let restart = first.decide_here(move |controller| {
-        controller.take_over(broker_id);
-        controller.execute(Command::Register { broker, damaged: Vec::new(), cleaned })
-    });
-    restart.await.flatten().map(drop).map_err(|refusal| io::Error::other(refusal.message))
+    let registry = Registry::new(zookeeper);
+    let Admitted { image, mut me, credentials } =
+        admission::admit(runtime, config, &registry, endpoints).await?;
+    let registration = recover(first, image, &mut me, Some(credentials)).await?;
+    first.join(Joining { config: cluster, registry, me, registration });
+    Ok(())
 }
 
-/// Leaves the data directories as a clean stop does. No request is served afterwards.
+/// Waits until the controller has taken this broker in, for which it must serve connections.
+pub async fn ready<R: Runtime>(first: &Shard<R>) {
+    first.registered().await;
+}
+
+/// Hands the partitions over, and leaves the data directories as a clean stop does. No request is
+/// served afterwards.
 pub async fn stop<R: Runtime>(first: &Rc<Shard<R>>) -> io::Result<()> {
-    first.stop_controller().await;
+    first.stop_control().await;
     first.call_all(async |shard| shard.stop().await).await.into_iter().collect()
 }
 
-/// Checks that the directories are this broker's, and hands their metadata to the controller.
-async fn load_metadata<R: Runtime>(first: &Shard<R>) -> io::Result<ClusterImage> {
-    let (runtime, config) = (&first.runtime, &first.config);
-    let mut identities = Vec::new();
-    let mut stored = None;
-    for root in &config.log_dirs {
-        identities.push(Identity::read(runtime, root).await?);
-        if let Some(metadata) = LocalStore::read(runtime, root).await?
-            && let Some((other, _)) = stored.replace((root, metadata))
-        {
-            let problem =
-                format!("{} holds a broker's metadata too; check log.dirs", other.display());
-            return Err(invalid(&LocalStore::<R>::path(root), problem));
-        }
+/// Returns what the controller is to be told.
+async fn recover<R: Runtime>(
+    first: &Rc<Shard<R>>,
+    image: ClusterImage,
+    me: &mut Broker,
+    credentials: Option<Credentials>,
+) -> io::Result<Command> {
+    let (runtime, run) = (&first.runtime, me.run());
+    let mut directories = Vec::new();
+    for (root, (_, run_number)) in first.config.log_dirs.iter().zip(&mut me.directories) {
+        let holdings = Holdings { image: &image, broker: run.id };
+        let directory = DataDirectory::open(runtime, root, first.shard_count(), &holdings).await?;
+        *run_number = directory.run_number();
+        directories.push(directory);
     }
-    let known = identities.iter().flatten().next();
-    let (home, (cluster_id, changes)) = match stored {
-        Some(stored) => stored,
-        None if known.is_some() => {
-            let problem = "the file is missing, though the broker has run before. Restore it, or \
-                           check that log.dirs names all of the broker's directories";
-            return Err(invalid(&LocalStore::<R>::path(&config.log_dirs[0]), problem));
-        }
-        None => (&config.log_dirs[0], (ClusterId::generate(|| runtime.random()), Vec::new())),
-    };
 
-    let id = config.broker_id.or(known.map(|known| known.broker)).unwrap_or(DEFAULT_BROKER_ID);
-    let mut image = ClusterImage::new(cluster_id, id, config.settings.clone());
-    let replayed = image.commit(&changes);
-    replayed.and_then(|()| image.check_settings()).map_err(|error| {
-        io::Error::other(format!("a stored setting conflicts with this configuration: {error}"))
-    })?;
-    identity::upgrade(runtime, &config.log_dirs, &mut identities).await?;
-    // The metadata comes first, since a directory with only an identity would seem to have lost it.
-    first.host_controller(Box::new(LocalStore::create(runtime.clone(), home, &image).await?));
-    identity::claim(runtime, &config.log_dirs, identities, cluster_id, id).await?;
-    Ok(image)
+    let directories: Arc<[DataDirectory]> = directories.into();
+    let (shared, cleaned) = (directories.clone(), image.deleted_topics().collect());
+    let recoveries = first.call_all(async move |shard| shard.recover(run, image, &shared).await);
+    let recoveries = recoveries.await.into_iter().collect::<io::Result<Vec<_>>>()?;
+    for (index, directory) in directories.iter().enumerate() {
+        let found_unknown = recoveries.iter().any(|shard| shard.found_unknown[index]);
+        directory.finish_recovery(runtime, found_unknown).await?;
+    }
+    first.call_all(async |shard| shard.start(credentials)).await;
+    let damaged = recoveries.into_iter().flat_map(|shard| shard.damaged).collect();
+    Ok(Command::Register { broker: me.clone(), damaged, cleaned })
 }
 
-impl Catalog for ClusterImage {
+/// What the metadata says that one broker holds.
+struct Holdings<'a> {
+    image: &'a ClusterImage,
+    broker: BrokerId,
+}
+
+impl Catalog for Holdings<'_> {
     fn topic_id(&self, name: &str, partition: i32) -> Option<TopicId> {
-        self.topic(name).filter(|topic| topic.partition(partition).is_some()).map(|topic| topic.id)
+        let topic = self.image.topic(name)?;
+        topic.partition(partition)?.replicas.contains(&self.broker).then_some(topic.id)
     }
 
     fn was_deleted(&self, topic: TopicId) -> bool {
-        self.was_deleted(topic)
+        self.image.was_deleted(topic)
     }
 }

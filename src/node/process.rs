@@ -25,6 +25,7 @@ use crate::api;
 use crate::config::{BrokerConfig, Listener};
 use crate::ids::ShardId;
 use crate::metadata::Endpoint;
+use crate::metadata::zookeeper::{self, ZooKeeper};
 use crate::runtime::Runtime;
 use crate::runtime::linux::{self, Acceptor, Durability, Linux};
 use crate::shard::{Limits, Seat, Shard};
@@ -56,6 +57,9 @@ pub fn run(config: BrokerConfig, on_ready: impl Fn(&str)) -> anyhow::Result<()> 
     check_apart(&config.log_dirs)?;
     let listeners = config.listeners.iter().map(bind).collect::<anyhow::Result<Vec<_>>>()?;
 
+    // Its threads would otherwise be pinned to a shard's core.
+    let zookeeper = config.cluster.as_ref().map(zookeeper::connect).transpose()?;
+
     let config = Arc::new(config);
     let limits = Limits::new(&config, raise_descriptor_limit());
     let mut seats = Seat::<Linux>::all(&config, limits).into_iter().zip(&config.cpus).enumerate();
@@ -65,7 +69,9 @@ pub fn run(config: BrokerConfig, on_ready: impl Fn(&str)) -> anyhow::Result<()> 
     }
     let (stop, stop_asked) = oneshot::channel();
     linux::launch("shard-0", first_cpu, async move |runtime| {
-        let outcome = serve(&first_seat.occupy(runtime), listeners, &events, stop_asked).await;
+        let zookeeper = zookeeper.map(|client| Rc::new(client) as Rc<dyn ZooKeeper>);
+        let outcome =
+            serve(&first_seat.occupy(runtime), listeners, zookeeper, &events, stop_asked).await;
         let _ = events.send(Event::Ended(outcome));
     })?;
 
@@ -86,11 +92,12 @@ pub fn run(config: BrokerConfig, on_ready: impl Fn(&str)) -> anyhow::Result<()> 
 async fn serve(
     first: &Rc<Shard<Linux>>,
     listeners: Vec<(TcpListener, Endpoint)>,
+    zookeeper: Option<Rc<dyn ZooKeeper>>,
     events: &mpsc::Sender<Event>,
     stop_asked: oneshot::Receiver<()>,
 ) -> io::Result<()> {
-    lifecycle::start(first, listeners.iter().map(|(_, endpoint)| endpoint.clone()).collect())
-        .await?;
+    let endpoints = listeners.iter().map(|(_, endpoint)| endpoint.clone()).collect();
+    lifecycle::start(first, endpoints, zookeeper).await?;
     let permits = Arc::new(Semaphore::new(first.limits.connections.min(Semaphore::MAX_PERMITS)));
     let mut addresses = Vec::new();
     let mut accepting = Vec::new();
@@ -102,17 +109,33 @@ async fn serve(
             endpoint.listener.into(),
         ));
     }
+    let serve_until_displaced = async {
+        lifecycle::ready(first).await;
+        let _ = events.send(Event::Ready(ready_line(first, &addresses)));
+        Err(io::Error::other(first.displaced().await))
+    };
+    let run = async {
+        async { stop_asked.await.or(Ok(())) }.or(serve_until_displaced).await?;
+        lifecycle::stop(first).await
+    };
+    // Other brokers must reach this one while it joins, and while it hands its partitions over.
+    run.or(async {
+        join_all(accepting).await;
+        Ok(())
+    })
+    .await
+}
+
+fn ready_line(first: &Shard<Linux>, addresses: &[String]) -> String {
     let roots: Vec<_> = first.config.log_dirs.iter().map(|root| root.to_string_lossy()).collect();
-    let _ = events.send(Event::Ready(format!(
+    format!(
         "broker {} is ready on {} (shards: {}, partitions: {}, data: {})",
         first.broker_id(),
         addresses.join(", "),
         first.shard_count(),
         first.image().partition_count(),
         roots.join(", "),
-    )));
-    async { _ = stop_asked.await }.or(async { _ = join_all(accepting).await }).await;
-    lifecycle::stop(first).await
+    )
 }
 
 /// Deals connections to the shards in turn.

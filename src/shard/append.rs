@@ -1,7 +1,8 @@
-//! Appends one request's batches to this shard's partitions, and answers when all are committed.
+//! Appends one request's batches to this shard's partitions, and answers when all are durable.
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
@@ -19,6 +20,15 @@ pub struct Append<T> {
     pub partition: PartitionId,
     pub batch: Bytes,
     pub tag: T,
+}
+
+/// When an append is answered.
+#[derive(Clone, Copy)]
+pub enum Acknowledgement {
+    /// Once this broker has flushed it.
+    Flushed,
+    /// Once every replica in sync has, or with an error after the timeout.
+    Committed { timeout: Duration },
 }
 
 pub struct Stored {
@@ -50,22 +60,41 @@ impl<T> Drop for Pending<T> {
 }
 
 impl<R: Runtime> Shard<R> {
-    pub fn append<T: 'static>(&self, appends: Vec<Append<T>>, reply: oneshot::Sender<Outcomes<T>>) {
+    pub fn append<T: 'static>(
+        &self,
+        appends: Vec<Append<T>>,
+        acknowledgement: Acknowledgement,
+        reply: oneshot::Sender<Outcomes<T>>,
+    ) {
         let outcomes = RefCell::new(Vec::with_capacity(appends.len()));
         let pending = Rc::new(Pending { outcomes, reply: Some(reply) });
         let now_ms = self.runtime.wall_clock_ms();
+        let deadline = match acknowledgement {
+            Acknowledgement::Flushed => None,
+            Acknowledgement::Committed { timeout } => Some(self.agenda.after(timeout)),
+        };
         for (ticket, Append { partition, batch, tag }) in appends.into_iter().enumerate() {
+            // It may fail as soon as it waits, so its outcome has a place before that.
+            let mut waiter = None;
             let outcome = self.partition(partition).map_err(unavailable).and_then(|partition| {
                 let (log, bytes) = (&partition.log, batch.len());
-                let epoch = partition.leader_epoch.get();
-                let appended = (partition.store.append(log, batch, epoch, now_ms))
+                let not_leader = || unavailable(ResponseError::NotLeaderOrFollower);
+                let epoch = partition.leads_in().ok_or_else(not_leader)?;
+                let appended = (partition.append(batch, epoch, now_ms))
                     .map_err(|cause| self.refusal(cause, log.id()))?;
                 let (end, observer) = (appended.end, pending.clone());
-                partition.await_commit(CommitWaiter { end, bytes, observer, ticket });
+                waiter = Some((partition.clone(), CommitWaiter { end, bytes, observer, ticket }));
                 let (base, max_timestamp) = (appended.base, appended.max_timestamp);
                 Ok(Stored { base, max_timestamp, log_start: log.start_offset() })
             });
             pending.outcomes.borrow_mut().push((tag, outcome));
+            match (waiter, deadline) {
+                (Some((partition, waiter)), Some(deadline)) => {
+                    partition.await_commit(waiter, deadline)
+                }
+                (Some((partition, waiter)), None) => partition.await_flush(waiter),
+                (None, _) => {}
+            }
         }
     }
 
@@ -89,6 +118,12 @@ fn unavailable(error: ResponseError) -> Refusal {
     match error {
         ResponseError::UnknownTopicOrPartition => Refusal::unknown_topic(),
         ResponseError::KafkaStorageError => Refusal::new(error, AppendError::Offline.to_string()),
+        ResponseError::NotEnoughReplicasAfterAppend => {
+            Refusal::new(error, "Fewer replicas than min.insync.replicas are left in sync.")
+        }
+        ResponseError::RequestTimedOut => {
+            Refusal::new(error, "A replica has not answered in time.")
+        }
         _ => Refusal::new(error, "This broker does not lead the partition."),
     }
 }

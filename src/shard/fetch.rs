@@ -165,6 +165,10 @@ impl<R: Runtime> Shard<R> {
     fn fetchable(&self, target: &FetchTarget) -> Result<Rc<Partition<R>>, ResponseError> {
         let partition = self.partition(target.partition)?;
         partition.check_read(target.leader_epoch)?;
+        // Every reply has the watermark, and this is the error that every client retries.
+        if !partition.knows_the_end() {
+            return Err(ResponseError::NotLeaderOrFollower);
+        }
         let in_range = partition.log.start_offset()..=partition.log.end_offset();
         in_range
             .contains(&target.offset)

@@ -10,6 +10,7 @@ use crate::storage::StoreLimits;
 const BYPASS_BYTES: usize = 128 << 10;
 /// The larger the journal, the longer a recovery takes.
 const MAX_JOURNAL_BYTES: usize = 512 << 20;
+const MAX_WINDOW_BYTES: usize = 16 << 20;
 const MAX_OPEN_SEGMENTS: usize = 8192;
 /// Covers a store's journal files, the files that it opens for a moment, and its executor's own.
 const OTHER_DESCRIPTORS_A_STORE: usize = 80;
@@ -22,6 +23,8 @@ pub struct Limits {
     /// For requests that are arriving, and as much again for those that are whole.
     pub request_bytes: usize,
     pub reply_bytes: usize,
+    /// What one follower's shard may have been sent, and not yet flushed.
+    pub window_bytes: usize,
     /// For the whole broker.
     pub connections: usize,
     /// For each data directory.
@@ -40,6 +43,7 @@ impl Limits {
             connections: descriptors.saturating_sub(for_files).max(LEAST_CONNECTIONS),
             request_bytes: eighth / 2,
             reply_bytes: eighth,
+            window_bytes: (eighth / 2).min(MAX_WINDOW_BYTES),
             // The last eighth is slack: for compaction's keys, and for buffers on their way to disk.
             store: StoreLimits {
                 unwritten_bytes,

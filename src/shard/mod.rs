@@ -9,6 +9,8 @@ mod groups;
 mod limits;
 mod offsets;
 mod partition;
+mod peers;
+mod replication;
 mod topics;
 mod usage;
 
@@ -22,21 +24,25 @@ use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
-pub use append::{Append, Stored};
+pub use append::{Acknowledgement, Append, Stored};
+pub use control::{Joining, Outcomes};
 pub use fetch::{Bell, FetchLimits, FetchTarget, Fetched};
 pub use groups::{Asked, GroupHome};
 pub use limits::Limits;
 pub use offsets::OffsetQuery;
+pub use replication::ReplicaStatus;
 pub use usage::DirectoryUsage;
 
 use crate::config::BrokerConfig;
-use crate::ids::{BrokerId, ClusterId, PartitionId, ShardId};
+use crate::ids::{BrokerId, BrokerRun, ClusterId, Incarnation, PartitionId, ShardId};
 use crate::metadata::{ClusterImage, TopicDefinition};
+use crate::peer::Credentials;
 use crate::runtime::{Budget, Inbox, Mailbox, Runtime, mailbox};
 use crate::storage::Store;
-use control::ControllerHost;
+use control::Control;
 use groups::Coordinators;
 use partition::Partition;
+use replication::{Agenda, Downlinks};
 
 pub struct Shard<R: Runtime> {
     pub runtime: R,
@@ -51,15 +57,22 @@ pub struct Shard<R: Runtime> {
     pub replies: Rc<Budget>,
     pub limits: Limits,
     mailboxes: Arc<[Mailbox<Self>]>,
-    broker_id: Cell<BrokerId>,
+    run: Cell<BrokerRun>,
+    /// In a cluster only.
+    credentials: OnceCell<Credentials>,
+    /// What clients are told, and their requests are routed by. Every shard has acted on it.
     image: RefCell<Rc<ClusterImage>>,
+    /// What this shard has acted on, or is acting on.
+    latest_image: RefCell<Rc<ClusterImage>>,
     /// One for each data directory.
     stores: RefCell<Vec<Rc<Store<R>>>>,
     partitions: RefCell<FxHashMap<PartitionId, Rc<Partition<R>>>>,
     coordinators: Coordinators<R>,
+    agenda: Rc<Agenda<R>>,
+    downlinks: Downlinks<R>,
     stopping: Cell<bool>,
     /// On the first shard only.
-    controller: OnceCell<ControllerHost>,
+    control: OnceCell<Rc<Control<R>>>,
 }
 
 /// A shard's place in its broker, before a core has taken it.
@@ -85,9 +98,8 @@ impl<R: Runtime> Seat<R> {
 
     /// Makes an empty shard on the calling core, which from now on runs its messages.
     pub fn occupy(self, runtime: R) -> Rc<Shard<R>> {
-        let nobody = BrokerId(-1);
         let (no_cluster, settings) = (ClusterId(uuid::Uuid::nil()), self.config.settings.clone());
-        let no_image = ClusterImage::new(no_cluster, nobody, settings);
+        let no_image = Rc::new(ClusterImage::new(no_cluster, BrokerId::NOBODY, settings));
         let shard = Rc::new(Shard {
             runtime,
             id: self.id,
@@ -97,13 +109,17 @@ impl<R: Runtime> Seat<R> {
             replies: Budget::new(self.limits.reply_bytes),
             limits: self.limits,
             mailboxes: self.mailboxes,
-            broker_id: Cell::new(nobody),
-            image: RefCell::new(Rc::new(no_image)),
+            run: Cell::new(BrokerRun { id: BrokerId::NOBODY, incarnation: Incarnation(0) }),
+            credentials: OnceCell::new(),
+            image: RefCell::new(no_image.clone()),
+            latest_image: RefCell::new(no_image),
             stores: RefCell::default(),
             partitions: RefCell::default(),
             coordinators: Coordinators::default(),
+            agenda: Agenda::new(),
+            downlinks: Downlinks::default(),
             stopping: Cell::new(false),
-            controller: OnceCell::new(),
+            control: OnceCell::new(),
         });
         shard.runtime.spawn(self.inbox.deliver_to(shard.clone(), shard.runtime.clone()));
         shard
@@ -112,7 +128,11 @@ impl<R: Runtime> Seat<R> {
 
 impl<R: Runtime> Shard<R> {
     pub fn broker_id(&self) -> BrokerId {
-        self.broker_id.get()
+        self.run().id
+    }
+
+    pub fn run(&self) -> BrokerRun {
+        self.run.get()
     }
 
     pub fn image(&self) -> Rc<ClusterImage> {
@@ -125,7 +145,7 @@ impl<R: Runtime> Shard<R> {
 
     /// The shard that owns one of a topic's partitions.
     pub fn owner(&self, topic: &TopicDefinition, partition: i32) -> ShardId {
-        ShardId(topic.partitions[partition as usize].slot as usize % self.shard_count())
+        ShardId::of_slot(topic.partitions[partition as usize].slot, self.shard_count())
     }
 
     /// Has `message` run on a shard, after all that this one has posted there before.
@@ -174,6 +194,10 @@ impl<R: Runtime> Shard<R> {
             })
         });
         join_all(calls).await.into_iter().flatten()
+    }
+
+    fn latest_image(&self) -> Rc<ClusterImage> {
+        self.latest_image.borrow().clone()
     }
 
     fn partition(&self, id: PartitionId) -> Result<Rc<Partition<R>>, ResponseError> {

@@ -1,5 +1,7 @@
 //! Answers which offset a partition has at its ends, or at a time, and moves its start.
 
+use std::time::Duration;
+
 use kafka_protocol::ResponseError;
 
 use super::Shard;
@@ -7,6 +9,8 @@ use super::partition::read_error;
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
 use crate::runtime::Runtime;
 use crate::storage::Found;
+
+const DELETION_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
 pub enum OffsetQuery {
@@ -24,10 +28,13 @@ impl<R: Runtime> Shard<R> {
         query: OffsetQuery,
     ) -> Result<Option<Found>, ResponseError> {
         let partition = self.partition(id)?;
-        partition.check_read(epoch)?;
+        let current = partition.check_read(epoch)?;
+        if !matches!(query, OffsetQuery::Earliest) && !partition.knows_the_end() {
+            return Err(ResponseError::OffsetNotAvailable);
+        }
         let (store, log, until) = (&partition.store, &partition.log, partition.high_watermark());
         let end = |offset| {
-            let leader_epoch = log.epoch_at(offset).unwrap_or(partition.leader_epoch.get());
+            let leader_epoch = log.epoch_at(offset).unwrap_or(current);
             Some(Found { offset, timestamp: -1, leader_epoch })
         };
         let found = match query {
@@ -47,8 +54,7 @@ impl<R: Runtime> Shard<R> {
         wanted: LeaderEpoch,
     ) -> Result<Option<(LeaderEpoch, Offset)>, ResponseError> {
         let partition = self.partition(id)?;
-        partition.check_read(known)?;
-        let current = partition.leader_epoch.get();
+        let current = partition.check_read(known)?;
         Ok((LeaderEpoch(0)..=current).contains(&wanted).then(|| {
             let (last_written, end) = partition.log.epoch_end(wanted);
             // The current epoch counts even before its first batch.
@@ -56,20 +62,37 @@ impl<R: Runtime> Shard<R> {
         }))
     }
 
-    /// Deletes the records below `start`, or all that are committed. Returns the log's start.
+    /// Deletes the records below `start`, or all that are committed, on every replica in sync.
+    /// Returns the log's start.
     pub async fn delete_records(
         &self,
         id: PartitionId,
         start: Option<Offset>,
     ) -> Result<Offset, ResponseError> {
         let partition = self.partition(id)?;
+        let epoch = partition.leads_in();
+        if !partition.knows_the_end() {
+            return Err(ResponseError::NotLeaderOrFollower);
+        }
         let start = start.unwrap_or(partition.high_watermark());
         if !(Offset(0)..=partition.high_watermark()).contains(&start) {
             return Err(ResponseError::OffsetOutOfRange);
         }
-        match partition.store.delete_records(&partition.log, start).await {
-            Ok(()) => Ok(partition.log.start_offset()),
-            Err(_) => self.partition(id).and(Err(ResponseError::KafkaStorageError)),
+        partition.delete_on_followers(start);
+        if partition.store.delete_records(&partition.log, start).await.is_err() {
+            return self.partition(id).and(Err(ResponseError::KafkaStorageError));
         }
+        let (began, mut pause) = (self.runtime.now(), Duration::from_millis(1));
+        while self.runtime.now() - began < DELETION_PATIENCE {
+            if self.partition(id)?.leads_in() != epoch {
+                return Err(ResponseError::NotLeaderOrFollower);
+            }
+            if partition.delete_on_followers(start) == Some(true) {
+                return Ok(partition.log.start_offset());
+            }
+            self.runtime.sleep(pause).await;
+            pause = (2 * pause).min(Duration::from_millis(100));
+        }
+        Err(ResponseError::RequestTimedOut)
     }
 }

@@ -1,16 +1,18 @@
-//! One partition on its shard: its log, and the requests that wait for its high watermark.
+//! One replica on its shard: its log, its role, and the requests that wait for its high watermark.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::sync::{self, Arc};
 
+use bytes::Bytes;
 use kafka_protocol::ResponseError;
 
 use super::fetch::Bell;
+use super::replication::{Agenda, Replica, Tick};
 use crate::ids::{LeaderEpoch, Offset};
 use crate::runtime::Runtime;
-use crate::storage::{Log, LogObserver, ReadError, Store};
+use crate::storage::{AppendError, Appended, Log, LogObserver, ReadError, Store};
 
 /// Learns whether an append has been committed.
 pub trait CommitObserver {
@@ -28,20 +30,29 @@ pub struct CommitWaiter {
 pub struct Partition<R: Runtime> {
     pub store: Rc<Store<R>>,
     pub log: Rc<Log>,
-    pub leader_epoch: Cell<LeaderEpoch>,
-    commits: RefCell<VecDeque<CommitWaiter>>,
+    pub(super) replica: Replica<R>,
+    watermark: Cell<Offset>,
+    /// Each with the time at which it gives up on the followers.
+    commits: RefCell<VecDeque<(CommitWaiter, Tick)>>,
+    /// Those that wait only for this broker's disk.
+    flushes: RefCell<VecDeque<CommitWaiter>>,
+    /// Appended, and in none of `commits`. Fetches hear of them when the watermark next rises.
+    unannounced_bytes: Cell<usize>,
     fetches: RefCell<Vec<sync::Weak<Bell>>>,
 }
 
 impl<R: Runtime> Partition<R> {
-    pub fn new(store: Rc<Store<R>>, log: Rc<Log>, leader_epoch: LeaderEpoch) -> Rc<Self> {
+    pub fn new(store: Rc<Store<R>>, log: Rc<Log>, agenda: Rc<Agenda<R>>) -> Rc<Self> {
         Rc::new_cyclic(|partition: &Weak<Self>| {
             log.observe(partition.clone());
             Self {
+                replica: Replica::new(partition.clone(), agenda),
+                watermark: Cell::new(log.stored_watermark()),
                 store,
                 log,
-                leader_epoch: Cell::new(leader_epoch),
                 commits: RefCell::default(),
+                flushes: RefCell::default(),
+                unannounced_bytes: Cell::new(0),
                 fetches: RefCell::default(),
             }
         })
@@ -49,23 +60,44 @@ impl<R: Runtime> Partition<R> {
 
     /// Clients see nothing at or above this offset.
     pub fn high_watermark(&self) -> Offset {
-        self.log.flushed_offset()
+        self.watermark.get()
     }
 
-    /// Checks that a client that knows of `epoch`, if of any, may read here.
-    pub fn check_read(&self, epoch: Option<LeaderEpoch>) -> Result<(), ResponseError> {
-        let current = self.leader_epoch.get();
+    /// Checks that a client that knows of `epoch`, if of any, may read here. Returns the leader's.
+    pub fn check_read(&self, epoch: Option<LeaderEpoch>) -> Result<LeaderEpoch, ResponseError> {
+        let current = self.leads_in().ok_or(ResponseError::NotLeaderOrFollower)?;
         match epoch {
             Some(epoch) if epoch < current => Err(ResponseError::FencedLeaderEpoch),
             Some(epoch) if epoch > current => Err(ResponseError::UnknownLeaderEpoch),
             _ if !self.log.is_readable() => Err(ResponseError::KafkaStorageError),
-            _ => Ok(()),
+            _ => Ok(current),
         }
     }
 
-    pub fn await_commit(&self, waiter: CommitWaiter) {
-        if waiter.end > self.high_watermark() {
-            self.commits.borrow_mut().push_back(waiter);
+    /// Appends as the leader of `epoch`. The followers get the batch while it is being flushed.
+    pub fn append(
+        &self,
+        batch: Bytes,
+        epoch: LeaderEpoch,
+        now_ms: i64,
+    ) -> Result<Appended, AppendError> {
+        self.store.append(&self.log, batch, epoch, now_ms).inspect(|_| self.feed_followers())
+    }
+
+    pub fn await_commit(&self, waiter: CommitWaiter, deadline: Tick) {
+        if waiter.end <= self.high_watermark() {
+            return;
+        }
+        match self.is_frozen() {
+            true => self.fail(waiter, ResponseError::NotEnoughReplicasAfterAppend),
+            false => self.commits.borrow_mut().push_back((waiter, deadline)),
+        }
+    }
+
+    pub fn await_flush(&self, waiter: CommitWaiter) {
+        self.unannounced_bytes.update(|bytes| bytes + waiter.bytes);
+        if waiter.end > self.log.flushed_offset() {
+            self.flushes.borrow_mut().push_back(waiter);
         }
     }
 
@@ -78,6 +110,43 @@ impl<R: Runtime> Partition<R> {
             fetches.reserve(live);
         }
         fetches.push(Arc::downgrade(bell));
+    }
+
+    pub(super) fn raise_watermark(&self, watermark: Offset) {
+        if watermark <= self.watermark.get() {
+            return;
+        }
+        self.watermark.set(watermark);
+        let next = || self.commits.borrow_mut().pop_front_if(|(it, _)| it.end <= watermark);
+        let bytes: usize = std::iter::from_fn(next).map(|(waiter, _)| waiter.bytes).sum();
+        self.ring((bytes + self.unannounced_bytes.take()).max(1));
+    }
+
+    /// For a follower, whose log is about to change below its watermark or to begin above it.
+    pub(super) fn confine_watermark(&self, least: Offset, most: Offset) {
+        self.watermark.update(|watermark| watermark.max(least).min(most));
+    }
+
+    /// Answers those that wait for followers and whose deadline is at or before `now`.
+    pub(super) fn give_up_on_commits(&self, now: Tick, error: ResponseError) {
+        if self.commits.borrow().iter().any(|(_, deadline)| *deadline <= now) {
+            let (late, rest) = self.commits.take().into_iter().partition(|it| it.1 <= now);
+            self.commits.replace(rest);
+            VecDeque::into_iter(late).for_each(|(waiter, _)| self.fail(waiter, error));
+        }
+    }
+
+    /// Answers all that wait here, fetches too.
+    pub(super) fn turn_away(&self, error: ResponseError) {
+        let waiters =
+            self.commits.take().into_iter().map(|(waiter, _)| waiter).chain(self.flushes.take());
+        waiters.for_each(|waiter| waiter.observer.failed(waiter.ticket, error));
+        self.ring(Bell::URGENT);
+    }
+
+    fn fail(&self, waiter: CommitWaiter, error: ResponseError) {
+        self.unannounced_bytes.update(|bytes| bytes + waiter.bytes);
+        waiter.observer.failed(waiter.ticket, error);
     }
 
     fn ring(&self, bytes: usize) {
@@ -93,22 +162,19 @@ impl<R: Runtime> LogObserver for Partition<R> {
     }
 
     fn leads(&self) -> bool {
-        true
+        self.leads_in().is_some()
     }
 
     fn log_changed(&self) {
-        let watermark = self.high_watermark();
-        let next = || self.commits.borrow_mut().pop_front_if(|waiter| waiter.end <= watermark);
-        self.ring(std::iter::from_fn(next).map(|waiter| waiter.bytes).sum());
-        if self.log.is_writable() {
-            return;
+        let flushed = self.log.flushed_offset();
+        let next = || self.flushes.borrow_mut().pop_front_if(|waiter| waiter.end <= flushed);
+        std::iter::from_fn(next).for_each(drop);
+        self.follow_log();
+        if self.log.is_deleted() {
+            self.turn_away(ResponseError::UnknownTopicOrPartition);
+        } else if !self.log.is_writable() {
+            self.turn_away(ResponseError::KafkaStorageError);
         }
-        let error = match self.log.is_deleted() {
-            true => ResponseError::UnknownTopicOrPartition,
-            false => ResponseError::KafkaStorageError,
-        };
-        self.commits.take().iter().for_each(|waiter| waiter.observer.failed(waiter.ticket, error));
-        self.ring(Bell::URGENT);
     }
 }
 

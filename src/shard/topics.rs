@@ -7,22 +7,35 @@ use futures_util::future::join_all;
 
 use super::Shard;
 use super::partition::Partition;
-use crate::ids::{BrokerId, PartitionId};
-use crate::metadata::{Change, ClusterImage, Topic};
+use crate::ids::{BrokerRun, PartitionId};
+use crate::metadata::{ClusterImage, Topic};
+use crate::peer::Credentials;
 use crate::runtime::Runtime;
 use crate::storage::directory::DataDirectory;
 use crate::storage::{Claim, Log, LogConfig, LogSpec, Store, layout};
 
+/// A look at the clock costs as much as one at a partition.
+const PARTITIONS_A_TURN: usize = 256;
+
+/// What one shard has found at its start.
+pub struct Recovery {
+    /// For each directory, whether its journal held records of unknown topics.
+    pub found_unknown: Vec<bool>,
+    pub damaged: Vec<PartitionId>,
+}
+
 impl<R: Runtime> Shard<R> {
-    /// Recovers this shard's partitions. Returns for each directory whether its journal held
-    /// records of unknown topics.
+    /// Recovers this shard's partitions. They get roles once the metadata knows of `run`.
     pub async fn recover(
         &self,
-        broker_id: BrokerId,
+        run: BrokerRun,
         image: ClusterImage,
         directories: &[DataDirectory],
-    ) -> io::Result<Vec<bool>> {
-        self.broker_id.set(broker_id);
+    ) -> io::Result<Recovery> {
+        self.run.set(run);
+        let image = Rc::new(image);
+        self.image.replace(image.clone());
+        self.latest_image.replace(image.clone());
         let claim = |id: PartitionId| match image.topic_by_id(id.topic) {
             Some(topic) if self.owns(topic, id) => Claim::Ours(log_spec(topic, id)),
             Some(topic) if topic.partition(id.index).is_some() => Claim::NotOurs,
@@ -32,77 +45,99 @@ impl<R: Runtime> Shard<R> {
         let recoveries = directories.iter().map(|directory| {
             Store::recover(self.runtime.clone(), directory, self.id, self.limits.store, claim)
         });
-        let mut found_unknown = Vec::new();
+        let mut recovery = Recovery { found_unknown: Vec::new(), damaged: Vec::new() };
         for recovered in join_all(recoveries).await {
             let (store, unknown) = recovered?;
             for log in store.logs() {
-                let topic = image.topic_by_id(log.id().topic).expect("it has been claimed");
-                if let Some(first) = self.partitions.borrow().get(&log.id()) {
-                    let name = layout::partition_directory(&topic.name, log.id().index);
-                    let (first, second) = (first.store.root().display(), store.root().display());
-                    return Err(io::Error::other(format!(
-                        "both {first} and {second} have a record of partition {name}; if its \
-                         directory was moved or copied from one to the other, undo that"
-                    )));
-                }
-                self.adopt(topic, &store, log);
+                self.check_recovered(&store, &log, &image)?;
+                recovery.damaged.extend(log.is_damaged().then(|| log.id()));
+                self.adopt(&store, log);
             }
             self.stores.borrow_mut().push(store);
-            found_unknown.push(unknown);
+            recovery.found_unknown.push(unknown);
         }
-        image.topics().for_each(|topic| self.create_partitions(topic, &[]));
-        self.image.replace(Rc::new(image));
-        Ok(found_unknown)
+        for topic in image.topics() {
+            self.own_partitions(topic).for_each(|id| _ = self.find_or_create(topic, id, &[]));
+        }
+        Ok(recovery)
     }
 
-    /// Begins to commit. Every shard must have recovered.
-    pub fn start(&self) {
+    /// Begins to commit, and with `credentials` to replicate. Every shard must have recovered.
+    pub fn start(self: &Rc<Self>, credentials: Option<Credentials>) {
         self.stores.borrow().iter().for_each(Store::start);
+        if let Some((credentials, cluster)) = credentials.zip(self.config.cluster.as_ref()) {
+            self.credentials.get_or_init(|| credentials);
+            self.runtime.spawn(self.clone().keep_agenda(cluster.replica_max_lag));
+        }
     }
 
     /// Refuses further requests, and leaves the files as a clean stop does.
     pub async fn stop(&self) -> io::Result<()> {
         self.stopping.set(true);
         self.stop_coordinators();
+        self.downlinks.close_unless_live(None);
         let stores = self.stores.borrow().clone();
         join_all(stores.iter().map(|store| store.close())).await.into_iter().collect()
     }
 
-    /// Acts on `changes`, which lead from this shard's image to `next`. New partitions avoid the
-    /// `failed` directories.
-    pub(super) async fn apply(&self, changes: &[Change], next: &ClusterImage, failed: &[usize]) {
-        let previous = self.image();
-        let mut deleted = Vec::new();
-        for change in changes {
+    /// Makes `next` the latest image, and acts on how it differs. New partitions avoid the `failed`
+    /// directories.
+    pub(super) async fn apply(self: &Rc<Self>, next: ClusterImage, failed: &[usize]) {
+        let next = Rc::new(next);
+        let previous = self.latest_image.replace(next.clone());
+        let (mut kept, mut created, mut deleted) = (Vec::new(), Vec::new(), Vec::new());
+        for change in next.changed_topics(&previous) {
             match change {
-                Change::CreateTopic(topic) => {
-                    next.topic_by_id(topic.id)
-                        .inspect(|topic| self.create_partitions(topic, failed));
-                }
-                Change::AddPartitions { topic, .. } => {
-                    next.topic_by_id(*topic).inspect(|topic| self.create_partitions(topic, failed));
-                }
-                Change::ConfigureTopic { topic, .. } => {
-                    next.topic_by_id(*topic).inspect(|topic| self.configure_logs(topic));
-                }
-                Change::ConfigureBrokers(_) => {
-                    next.topics().for_each(|topic| self.configure_logs(topic));
-                }
-                Change::DeleteTopic(id) => {
-                    let ids =
-                        previous.topic_by_id(*id).into_iter().flat_map(|it| it.partition_ids());
-                    deleted.extend(ids.filter_map(|id| self.partitions.borrow_mut().remove(&id)));
-                }
-                Change::UpdatePartitions { topic, partitions } => {
-                    for (index, state) in partitions {
-                        let id = PartitionId { topic: *topic, index: *index };
-                        let partitions = self.partitions.borrow();
-                        partitions.get(&id).inspect(|it| it.leader_epoch.set(state.leader_epoch));
-                    }
-                }
-                _ => {}
+                (Some(before), Some(after)) => kept.push((Some(before), after)),
+                (Some(before), None) => deleted.push(before),
+                (None, after) => created.extend(after),
             }
         }
+        if !next.live_brokers().eq(previous.live_brokers()) {
+            self.downlinks.close_unless_live(Some(&next));
+            let survivors = next.topics().filter(|it| previous.topic_by_id(it.id).is_some());
+            kept = survivors.map(|topic| (None, topic)).collect();
+        }
+        // A failover does not wait for a deletion, but a new topic may need its name.
+        for (before, topic) in kept {
+            self.update_partitions(before.map(|it| &**it), topic, failed).await;
+        }
+        if !deleted.is_empty() {
+            self.purge_commits();
+            let ids = deleted.iter().flat_map(|topic| topic.partition_ids());
+            self.delete_partitions(ids).await;
+        }
+        for topic in created {
+            self.update_partitions(None, topic, failed).await;
+        }
+    }
+
+    /// Skips those that are as they were `before`.
+    async fn update_partitions(
+        self: &Rc<Self>,
+        before: Option<&Topic>,
+        topic: &Topic,
+        failed: &[usize],
+    ) {
+        let before = before.filter(|before| before.config == topic.config);
+        let version = |topic: &Topic, index| topic.partition(index).map(|state| state.version);
+        let is_changed = |id: &PartitionId| {
+            before.and_then(|before| version(before, id.index)) != version(topic, id.index)
+        };
+        for (count, id) in (1..).zip(self.own_partitions(topic).filter(is_changed)) {
+            let partition = self.find_or_create(topic, id, failed);
+            partition.log.configure(LogConfig::from(&topic.config));
+            self.assign(&partition, topic);
+            if count % PARTITIONS_A_TURN == 1 {
+                self.runtime.yield_if_due().await;
+            }
+        }
+    }
+
+    async fn delete_partitions(&self, ids: impl Iterator<Item = PartitionId>) {
+        let deleted: Vec<_> =
+            ids.filter_map(|id| self.partitions.borrow_mut().remove(&id)).collect();
+        deleted.iter().for_each(|partition| partition.retire());
         let stores = self.stores.borrow().clone();
         for store in stores {
             let here = deleted.iter().filter(|partition| Rc::ptr_eq(&partition.store, &store));
@@ -113,36 +148,65 @@ impl<R: Runtime> Shard<R> {
         }
     }
 
-    fn owns(&self, topic: &Topic, id: PartitionId) -> bool {
-        topic.partition(id.index).is_some() && self.owner(topic, id.index) == self.id
-    }
-
-    /// Gives an empty log to each of this shard's partitions that has none.
-    fn create_partitions(&self, topic: &Topic, failed: &[usize]) {
-        let stores = self.stores.borrow();
-        for id in topic.partition_ids().filter(|&id| self.owns(topic, id)) {
-            if !self.partitions.borrow().contains_key(&id) {
-                // Shards begin at different directories, so that few partitions still spread out.
-                let turns = stores.iter().enumerate().cycle().skip(self.id.0).take(stores.len());
-                let (_, store) = turns
-                    .min_by_key(|(index, store)| (failed.contains(index), store.log_count()))
-                    .expect("there is a data directory");
-                self.adopt(topic, store, store.create_log(log_spec(topic, id)));
+    fn check_recovered(&self, store: &Store<R>, log: &Log, image: &ClusterImage) -> io::Result<()> {
+        let (id, root) = (log.id(), store.root().display());
+        if let Some(first) = self.partitions.borrow().get(&id) {
+            let (first, name) = (first.store.root().display(), self.partition_name(id));
+            return Err(io::Error::other(format!(
+                "both {first} and {root} have a record of partition {name}; if its directory was \
+                 moved or copied from one to the other, undo that"
+            )));
+        }
+        // Epochs would be used twice, and followers would then cut the wrong records.
+        let recorded = image.topic_by_id(id.topic).and_then(|topic| topic.partition(id.index));
+        let recorded = recorded.expect("it has been claimed").leader_epoch;
+        match log.epoch_at(log.end_offset() + -1) {
+            Some(written) if written > recorded && self.config.cluster.is_some() => {
+                Err(io::Error::other(format!(
+                    "{root} has records of {} from leader epoch {written}, but ZooKeeper knows only \
+                     epoch {recorded}. Was it restored from a backup? Give it its newest data back",
+                    self.partition_name(id)
+                )))
             }
+            _ => Ok(()),
         }
     }
 
-    fn configure_logs(&self, topic: &Topic) {
-        let partitions = self.partitions.borrow();
-        for partition in topic.partition_ids().filter_map(|id| partitions.get(&id)) {
-            partition.log.configure(log_spec(topic, partition.log.id()).config);
-        }
+    pub(super) fn partition_name(&self, id: PartitionId) -> String {
+        let image = self.latest_image();
+        let topic = image.topic_by_id(id.topic).map_or("a deleted topic", |topic| &topic.name);
+        layout::partition_directory(topic, id.index)
     }
 
-    fn adopt(&self, topic: &Topic, store: &Rc<Store<R>>, log: Rc<Log>) {
-        let id = log.id();
-        let epoch = topic.partitions[id.index as usize].leader_epoch;
-        self.partitions.borrow_mut().insert(id, Partition::new(store.clone(), log, epoch));
+    fn owns(&self, topic: &Topic, id: PartitionId) -> bool {
+        topic.partition(id.index).is_some_and(|state| state.replicas.contains(&self.broker_id()))
+            && self.owner(topic, id.index) == self.id
+    }
+
+    fn own_partitions(&self, topic: &Topic) -> impl Iterator<Item = PartitionId> {
+        topic.partition_ids().filter(|&id| self.owns(topic, id))
+    }
+
+    fn find_or_create(&self, topic: &Topic, id: PartitionId, failed: &[usize]) -> Rc<Partition<R>> {
+        if let Some(partition) = self.partitions.borrow().get(&id) {
+            return partition.clone();
+        }
+        let stores = self.stores.borrow();
+        // Shards begin at different directories, so that few partitions still spread out.
+        let turns = stores.iter().enumerate().cycle().skip(self.id.0).take(stores.len());
+        let (_, store) = turns
+            .min_by_key(|(index, store)| (failed.contains(index), store.log_count()))
+            .expect("there is a data directory");
+        self.adopt(store, store.create_log(log_spec(topic, id)))
+    }
+
+    fn adopt(&self, store: &Rc<Store<R>>, log: Rc<Log>) -> Rc<Partition<R>> {
+        let partition = Partition::new(store.clone(), log, self.agenda.clone());
+        self.partitions.borrow_mut().insert(partition.log.id(), partition.clone());
+        if store.has_failed() {
+            partition.follow_log();
+        }
+        partition
     }
 }
 

@@ -108,7 +108,7 @@ impl Broker {
         assert!(self.running.replace(Some(running)).is_none(), "the broker is running already");
 
         let endpoint = Endpoint { listener: LISTENER.into(), host: HOST.into(), port: PORT };
-        let start = async move { lifecycle::start(&first, vec![endpoint]).await };
+        let start = async move { lifecycle::start(&first, vec![endpoint], None).await };
         let outcome = self.world.expect("a start", self.world.spawn(machine.process, start)).await;
         outcome.inspect_err(|_| self.kill())?;
         self.running.borrow_mut().as_mut().unwrap().serving = true;

@@ -7,7 +7,10 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
-use kafka_protocol::ResponseError::{self, CoordinatorLoadInProgress, CoordinatorNotAvailable};
+use kafka_protocol::ResponseError::{
+    self, CoordinatorLoadInProgress, CoordinatorNotAvailable, NotEnoughReplicasAfterAppend,
+    RequestTimedOut,
+};
 use tokio::sync::{Notify, oneshot};
 
 use super::Asked;
@@ -20,6 +23,7 @@ use crate::shard::partition::{CommitObserver, CommitWaiter, Partition};
 
 /// Requests wait for a load during its first moments, since a refusal makes clients back off.
 const LOAD_PATIENCE: Duration = Duration::from_millis(250);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Reply<T> = oneshot::Sender<Result<T, ResponseError>>;
 type Request<R> = Box<dyn FnOnce(&Rc<Host<R>>, &Shard<R>)>;
@@ -79,7 +83,7 @@ impl<R: Runtime> Host<R> {
         handler: impl FnOnce(&mut Coordinator, &Context<'_>) -> T + 'static,
         reply: Reply<T>,
     ) {
-        if !self.partition.log.is_writable() {
+        if !self.is_in_office() {
             self.discard();
         }
         let mut state = self.state.borrow_mut();
@@ -92,7 +96,8 @@ impl<R: Runtime> Host<R> {
             State::Discarded => return drop(reply.send(Err(CoordinatorNotAvailable))),
         };
         let (now, wall_clock_ms) = (shard.runtime.now(), shard.runtime.wall_clock_ms());
-        let outcome = handler(coordinator, &Context { now, wall_clock_ms, image: &shard.image() });
+        let image = &shard.latest_image();
+        let outcome = handler(coordinator, &Context { now, wall_clock_ms, image });
         let Effects { batches, answers } = coordinator.take_effects();
         if coordinator.next_deadline().is_some_and(|due| self.alarm.get().is_none_or(|at| due < at))
         {
@@ -100,22 +105,25 @@ impl<R: Runtime> Host<R> {
         }
         drop(state);
 
-        let Partition { store, log, .. } = &*self.partition;
         let bytes = batches.iter().map(|batch| batch.len()).sum();
         for batch in batches {
-            if store.append(log, batch, self.epoch, wall_clock_ms).is_err() {
+            if self.partition.append(batch, self.epoch, wall_clock_ms).is_err() {
                 return self.discard();
             }
         }
-        self.hold(bytes, reply, outcome, answers);
+        self.hold(shard, bytes, reply, outcome, answers);
     }
 
     /// Waits for the load's end, and for the commit of all that has been written.
-    pub async fn settled(self: &Rc<Self>) {
+    pub async fn settled(self: &Rc<Self>, shard: &Shard<R>) {
         while matches!(*self.state.borrow(), State::Loading(_)) {
             self.load_ended.notified().await;
         }
-        self.committed().await;
+        if self.is_in_office() {
+            let (reply, answer) = oneshot::channel();
+            self.hold(shard, 0, reply, (), Vec::new());
+            let _ = answer.await;
+        }
     }
 
     /// The requests that wait for the load or for other members are told to find the coordinator anew.
@@ -127,6 +135,7 @@ impl<R: Runtime> Host<R> {
 
     fn hold<T: 'static>(
         self: &Rc<Self>,
+        shard: &Shard<R>,
         bytes: usize,
         reply: Reply<T>,
         outcome: T,
@@ -135,15 +144,12 @@ impl<R: Runtime> Host<R> {
         let replies = Cell::new(Some((reply, outcome, answers)));
         let observer = Rc::new(Held { host: self.clone(), replies });
         let end = self.partition.log.end_offset();
-        self.partition.await_commit(CommitWaiter { end, bytes, observer, ticket: 0 });
+        let waiter = CommitWaiter { end, bytes, observer, ticket: 0 };
+        self.partition.await_commit(waiter, shard.agenda.after(COMMIT_TIMEOUT));
     }
 
-    async fn committed(self: &Rc<Self>) {
-        if self.partition.log.is_writable() {
-            let (reply, answer) = oneshot::channel();
-            self.hold(0, reply, (), Vec::new());
-            let _ = answer.await;
-        }
+    fn is_in_office(&self) -> bool {
+        self.partition.log.is_writable() && self.partition.leads_in() == Some(self.epoch)
     }
 
     async fn load(self: &Rc<Self>, shard: &Shard<R>) {
@@ -175,10 +181,10 @@ impl<R: Runtime> Host<R> {
     }
 
     async fn read_log(self: &Rc<Self>, shard: &Shard<R>) -> Result<Box<Coordinator>, String> {
-        self.committed().await;
         let mut coordinator = Box::new(Coordinator::new(shard.config.groups.clone()));
         let Partition { store, log, .. } = &*self.partition;
-        let (from, until) = (log.start_offset(), self.partition.high_watermark());
+        // What is not committed yet will be, or the leadership ends first. Every reply waits for it.
+        let (from, until) = (log.start_offset(), log.end_offset());
         match store.scan(log, from, until, |batch| Ok(coordinator.replay_batch(batch).err())).await
         {
             Ok(None) => Ok(coordinator),
@@ -215,10 +221,15 @@ struct Held<R: Runtime, T> {
 type Replies<T> = (Reply<T>, T, Vec<Answer>);
 
 impl<R: Runtime, T> CommitObserver for Held<R, T> {
-    /// The coordinator's state is now ahead of its log.
-    fn failed(&self, _: usize, _: ResponseError) {
-        self.replies.take();
-        self.host.discard();
+    fn failed(&self, _: usize, error: ResponseError) {
+        let Some((reply, ..)) = self.replies.take() else { return };
+        match error {
+            // The records stay in the log, so the coordinator's state still matches it.
+            NotEnoughReplicasAfterAppend | RequestTimedOut => {
+                _ = reply.send(Err(CoordinatorNotAvailable))
+            }
+            _ => self.host.discard(),
+        }
     }
 }
 

@@ -6,19 +6,24 @@ mod host;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
+use futures_lite::FutureExt;
 use futures_util::future::join_all;
 use kafka_protocol::ResponseError::{self, CoordinatorNotAvailable, NotCoordinator};
 use tokio::sync::oneshot;
 
 use super::Shard;
+use super::partition::Partition;
 use crate::controller::{Command, NewTopic};
 use crate::coordinator::{Context, Coordinator, partition_of};
-use crate::ids::{BrokerId, PartitionId, ShardId};
-use crate::metadata::{ClusterImage, OFFSETS_TOPIC};
+use crate::ids::{BrokerId, ShardId};
+use crate::metadata::OFFSETS_TOPIC;
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 use host::Host;
+
+const SETTLING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// By the index of their partitions.
 pub struct Coordinators<R: Runtime>(RefCell<BTreeMap<i32, Rc<Host<R>>>>);
@@ -92,32 +97,30 @@ impl<R: Runtime> Shard<R> {
         join_all(self.hosts().iter().map(|host| host.ask(self, handler).reply())).await
     }
 
-    /// Returns once this shard's coordinators have loaded, and durably hold no commit of a topic that
-    /// its image lacks. One whose log has failed catches up when it is next loaded.
-    pub(super) async fn purge_commits(&self) {
-        self.settle_coordinators().await;
-        self.ask_coordinators_here(Coordinator::forget_deleted_topics).await;
+    /// Deletes the commits of topics that are gone. A coordinator that is still loading, or whose log
+    /// has failed, does so at the end of its load.
+    pub(super) fn purge_commits(&self) {
+        self.hosts().iter().for_each(|host| _ = host.ask(self, Coordinator::forget_deleted_topics));
     }
 
-    /// Returns once this shard's coordinators have loaded, and what that wrote is committed.
+    /// Returns once this shard's coordinators have loaded and what they wrote is committed, unless
+    /// a replica holds that up.
     pub(super) async fn settle_coordinators(&self) {
-        join_all(self.hosts().iter().map(Host::settled)).await;
+        let hosts = self.hosts();
+        let settled = async { _ = join_all(hosts.iter().map(|host| host.settled(self))).await };
+        match self.config.cluster {
+            Some(_) => settled.or(self.runtime.sleep(SETTLING_PATIENCE)).await,
+            None => settled.await,
+        }
     }
 
-    /// Starts a coordinator for each leadership that `image` gives this shard, and discards the others.
-    pub(super) fn follow_leadership(self: &Rc<Self>, image: &ClusterImage) {
-        let Some(topic) = image.topic(OFFSETS_TOPIC) else { return };
-        for (index, state) in (0..).zip(&topic.partitions) {
-            let epoch = (state.leader == self.broker_id()).then_some(state.leader_epoch);
-            let mut hosts = self.coordinators.0.borrow_mut();
-            if hosts.get(&index).map(|host| host.epoch) == epoch {
-                continue;
-            }
+    /// Gives a partition of the offsets topic a coordinator for as long as it is led here.
+    pub(super) fn follow_leadership(self: &Rc<Self>, partition: &Rc<Partition<R>>) {
+        let (index, epoch) = (partition.log.id().index, partition.leads_in());
+        let mut hosts = self.coordinators.0.borrow_mut();
+        if hosts.get(&index).map(|host| host.epoch) != epoch && !self.stopping.get() {
             hosts.remove(&index).inspect(|host| host.discard());
-            let partition = self.partition(PartitionId { topic: topic.id, index });
-            if let (Some(epoch), Ok(partition)) = (epoch, partition) {
-                hosts.insert(index, Host::start(self, partition, epoch));
-            }
+            hosts.extend(epoch.map(|epoch| (index, Host::start(self, partition.clone(), epoch))));
         }
     }
 
@@ -131,7 +134,7 @@ impl<R: Runtime> Shard<R> {
 
     async fn create_offsets_topic(self: &Rc<Self>) -> Result<(), Refusal> {
         let command = Command::CreateTopic(NewTopic::with_defaults(OFFSETS_TOPIC.into()));
-        match self.decide(vec![command], false).await?.remove(0) {
+        match self.decide_one(command).await {
             Err(refusal) if refusal.error != ResponseError::TopicAlreadyExists => Err(refusal),
             _ => Ok(()),
         }

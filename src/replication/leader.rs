@@ -1,0 +1,131 @@
+//! The leader's view of one partition's replicas, for one leader epoch: what is committed, and who
+//! should join or leave the in-sync set.
+
+use std::time::Duration;
+
+use super::feed::{Feed, Marks};
+use crate::ids::{BrokerId, BrokerRun, LeaderEpoch, Offset, PartitionId};
+use crate::metadata::{BrokerIds, PartitionState, Proposal};
+use crate::peer::Progress;
+
+pub struct Leader {
+    pub epoch: LeaderEpoch,
+    /// One for each of the other replicas.
+    pub feeds: Vec<Feed>,
+    partition: PartitionId,
+    /// The log's end when the epoch began. No earlier leader has committed anything beyond it.
+    epoch_start: Offset,
+    /// These three are as the controller has recorded them.
+    version: u32,
+    in_sync: BrokerIds,
+    min_in_sync: usize,
+    /// It may take effect at any time until the recorded version changes, and never after.
+    pending: Option<Box<Proposal>>,
+}
+
+impl Leader {
+    pub fn new(partition: PartitionId, state: &PartitionState, log_end: Offset) -> Self {
+        let mut leader = Self {
+            epoch: state.leader_epoch,
+            feeds: Vec::new(),
+            partition,
+            epoch_start: log_end,
+            version: state.version,
+            in_sync: BrokerIds::new(),
+            min_in_sync: 0,
+            pending: None,
+        };
+        leader.update(state);
+        leader
+    }
+
+    /// Takes a later state of the same epoch.
+    pub fn update(&mut self, state: &PartitionState) {
+        self.pending.take_if(|proposal| proposal.version != state.version);
+        (self.version, self.min_in_sync) = (state.version, state.min_in_sync.into());
+        self.in_sync.clone_from(&state.in_sync);
+        self.feeds.retain(|feed| state.replicas.contains(&feed.follower));
+        for &id in &state.replicas {
+            if id != state.leader && self.feeds.iter().all(|feed| feed.follower != id) {
+                self.feeds.push(Feed::new(id));
+            }
+        }
+    }
+
+    /// While too few are in sync the watermark stands still, so those that left still hold all
+    /// that is committed.
+    pub fn is_frozen(&self) -> bool {
+        self.in_sync.len() < self.min_in_sync
+    }
+
+    /// How far the watermark may rise, given what the leader itself has flushed.
+    pub fn committed(&self, flushed: Offset) -> Option<Offset> {
+        let least =
+            self.members().try_fold(flushed, |least, feed| Some(least.min(feed.flushed()?)));
+        least.filter(|_| !self.is_frozen())
+    }
+
+    /// Until then, an earlier leader may have shown clients a higher watermark.
+    pub fn knows_the_end(&self, watermark: Offset) -> bool {
+        watermark >= self.epoch_start
+    }
+
+    pub fn has_deleted_below(&self, offset: Offset) -> bool {
+        self.members().all(|feed| feed.deleted_below() >= Some(offset))
+    }
+
+    /// Whether the watermark waits for this follower.
+    pub fn waits_for(&self, follower: BrokerId) -> bool {
+        let mut joiners = self.pending.iter().flat_map(|proposal| &proposal.join);
+        self.in_sync.contains(&follower) || joiners.any(|run| run.id == follower)
+    }
+
+    pub fn proposal(&self) -> Option<&Proposal> {
+        self.pending.as_deref()
+    }
+
+    pub fn on_progress(&mut self, feed: usize, progress: &Progress, watermark: Offset) {
+        if progress.epoch == self.epoch {
+            self.feeds[feed].on_progress(progress);
+            self.propose(watermark, Vec::new());
+        }
+    }
+
+    /// Returns whether further ticks are needed, even if nothing else happens.
+    pub fn tick(
+        &mut self,
+        elapsed: Duration,
+        max_lag: Duration,
+        marks: Marks,
+        log_end: Offset,
+    ) -> bool {
+        let (mut laggards, mut is_busy) = (Vec::new(), false);
+        for feed in &mut self.feeds {
+            let is_in_sync = self.in_sync.contains(&feed.follower);
+            if feed.tick(elapsed, log_end) > max_lag && is_in_sync {
+                laggards.push(feed.follower);
+            }
+            is_busy |= (is_in_sync || feed.is_connected()) && !feed.come_to_rest(marks, log_end);
+        }
+        self.propose(marks.watermark, laggards);
+        is_busy || self.pending.is_some()
+    }
+
+    fn propose(&mut self, watermark: Offset, leave: Vec<BrokerId>) {
+        if self.pending.is_some() {
+            return;
+        }
+        // An earlier leader may have committed all that lies before the epoch's start.
+        let threshold = watermark.max(self.epoch_start);
+        let outside = self.feeds.iter_mut().filter(|feed| !self.in_sync.contains(&feed.follower));
+        let join: Vec<BrokerRun> = outside.filter_map(|feed| feed.joins_at(threshold)).collect();
+        if !join.is_empty() || !leave.is_empty() {
+            let (partition, version) = (self.partition, self.version);
+            self.pending = Some(Box::new(Proposal { partition, version, join, leave }));
+        }
+    }
+
+    fn members(&self) -> impl Iterator<Item = &Feed> {
+        self.feeds.iter().filter(|feed| self.waits_for(feed.follower))
+    }
+}
