@@ -8,8 +8,10 @@ use kafka_protocol::messages::{GroupId, TopicName};
 use regex::Regex;
 use serde::Serialize;
 
+use super::discovery;
 use super::properties::{NO_JAVA, Properties};
 use crate::client::{Address, Options};
+use crate::config::parse_ensemble;
 
 /// Which cluster a command talks to.
 #[derive(clap::Args)]
@@ -20,16 +22,22 @@ pub struct Servers {
     /// The old name of --bootstrap-server, which wins if both are given
     #[arg(long, hide = true, value_delimiter = ',')]
     broker_list: Vec<Address>,
+    /// Find the brokers of a corelog cluster through its zookeeper.connect
+    #[arg(long, value_name = "HOST:PORT,.../CHROOT", value_parser = ensemble)]
+    #[arg(conflicts_with_all = ["bootstrap_server", "broker_list"])]
+    zookeeper: Option<String>,
 }
 
 impl Servers {
     /// Puts the servers that were named, if any, in place of those in `options`.
-    pub fn apply(&self, mut options: Options) -> Options {
+    pub fn apply(&self, mut options: Options) -> anyhow::Result<Options> {
         let mut given = [&self.bootstrap_server, &self.broker_list].into_iter();
         if let Some(servers) = given.find(|servers| !servers.is_empty()) {
             options.bootstrap.clone_from(servers);
+        } else if let Some(ensemble) = &self.zookeeper {
+            options.bootstrap = discovery::brokers(ensemble, options.bootstrap_timeout)?;
         }
-        options
+        Ok(options)
     }
 }
 
@@ -74,7 +82,7 @@ impl ClientFlags {
         ] {
             *time = given.take_millis(name)?.unwrap_or(*time);
         }
-        Ok(self.servers.apply(options))
+        self.servers.apply(options)
     }
 
     /// The options of a command that has no properties of its own.
@@ -110,6 +118,10 @@ impl Format {
         }
         out.flush()
     }
+}
+
+fn ensemble(text: &str) -> Result<String, &'static str> {
+    parse_ensemble(text).ok_or("expected a list like host1:2181,host2:2181/root")
 }
 
 pub fn key_value(text: &str) -> Result<(String, String), &'static str> {

@@ -8,6 +8,7 @@ pub mod cluster;
 mod configs;
 mod consume;
 mod delete_records;
+mod discovery;
 mod dump_log;
 pub mod flags;
 mod groups;
@@ -40,6 +41,8 @@ enum Command {
     Serve(serve::Args),
     /// Stop brokers on this machine, and wait until they have ended
     Stop(stop::Args),
+    /// Run a cluster on this machine, or show the health of any
+    Cluster(cluster::Args),
     /// Create, list, describe, grow or delete topics
     Topics(topics::Args),
     /// Write each line of standard input to a topic
@@ -81,6 +84,7 @@ impl Command {
         match self {
             Command::Serve(args) => serve::run(args),
             Command::Stop(args) => stop::run(args),
+            Command::Cluster(args) => cluster::run(args),
             Command::Topics(args) => topics::run(args),
             Command::Produce(args) => produce::run(args),
             Command::Consume(args) => consume::run(args),

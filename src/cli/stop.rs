@@ -49,14 +49,17 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         writeln!(io::stdout(), "No kafka server to stop")?;
         return Ok(ExitCode::FAILURE);
     }
-    for pid in brokers {
-        stop(pid).with_context(|| format!("cannot stop process {}", pid.as_raw_pid()))?;
-    }
+    brokers.into_iter().try_for_each(stop)?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Returns once the process has ended, so that a script can start the next at once.
-fn stop(pid: Pid) -> io::Result<()> {
+/// Returns once the process has ended, however long it takes to hand its partitions over, so that
+/// a script can start the next at once.
+pub fn stop(pid: Pid) -> anyhow::Result<()> {
+    terminate(pid).with_context(|| format!("cannot stop process {}", pid.as_raw_pid()))
+}
+
+fn terminate(pid: Pid) -> io::Result<()> {
     let process = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
     rustix::process::pidfd_send_signal(&process, Signal::TERM)?;
     let mut ended = [PollFd::new(&process, PollFlags::IN)];

@@ -1,60 +1,69 @@
 //! A cluster's brokers: finding them, keeping a connection to each, and retrying.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{StreamExt, TryFutureExt};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{MetadataRequest, TopicName};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Address, Connection, Error, Metadata, Options, Result, Topic, check};
+use super::{Address, Connection, Error, Metadata, Options, Result, Roster, Topic, check};
 use crate::ids::BrokerId;
 
 /// How long a broker may take to learn of a change that the controller has made.
 const METADATA_LAG: Duration = Duration::from_secs(2);
+/// How long the broker that gives the metadata is trusted, even if what it says does not work.
+const MIN_TRUST: Duration = Duration::from_millis(500);
 
 /// Each method makes one attempt unless it says otherwise; [`Cluster::retry`] repeats them.
 pub struct Cluster {
-    options: Options,
+    roster: Arc<Roster>,
     known: Mutex<Known>,
 }
 
 #[derive(Default)]
 struct Known {
-    brokers: BTreeMap<BrokerId, Address>,
     connections: HashMap<Address, Connection>,
     /// For requests that any broker can answer. It is apart from the others, so that these never
-    /// queue behind a waiting fetch.
-    any: Option<Connection>,
+    /// queue behind a waiting fetch. With it goes the time at which it was opened.
+    any: Option<(Connection, Instant)>,
 }
 
 impl Cluster {
     /// Waits up to the bootstrap timeout for one of the bootstrap servers.
     pub async fn connect(options: Options) -> Result<Cluster> {
         let retries = Retries::new(options.bootstrap_timeout, options.retry_backoff);
-        let cluster = Cluster { options, known: Mutex::default() };
+        let cluster = Cluster { roster: Arc::new(Roster::new(options)), known: Mutex::default() };
         retries.run(|| cluster.any_broker()).await?;
         Ok(cluster)
     }
 
     pub fn options(&self) -> &Options {
-        &self.options
+        &self.roster.options
     }
 
     /// Repeats `attempt` while it fails with a retriable error, up to the retry timeout.
     pub async fn retry<T, F: Future<Output = Result<T>>>(
         &self,
-        attempt: impl FnMut() -> F,
+        mut attempt: impl FnMut() -> F,
     ) -> Result<T> {
-        self.retries().run(attempt).await
+        self.retries().run(|| attempt().inspect_err(|_| self.doubt_metadata())).await
+    }
+
+    /// Lets another broker give the next metadata. One that is cut off from its cluster would
+    /// name the same leaders for ever.
+    pub(super) fn doubt_metadata(&self) {
+        if self.roster.addresses().len() > 1 {
+            self.known().any.take_if(|(_, since)| since.elapsed() >= MIN_TRUST);
+        }
     }
 
     pub fn retries(&self) -> Retries {
-        Retries::new(self.options.retry_timeout, self.options.retry_backoff)
+        Retries::new(self.options().retry_timeout, self.options().retry_backoff)
     }
 
     /// Describes the named topics, or all for `None`. With `create`, the broker creates those that
@@ -68,7 +77,7 @@ impl Cluster {
         let reply = self.any_broker().await?.send(&request).await?;
         check(reply.error_code, None)?;
         let metadata = Metadata::from(reply);
-        self.known().brokers = metadata.brokers.clone();
+        self.roster.brokers().clone_from(&metadata.brokers);
         Ok(metadata)
     }
 
@@ -90,7 +99,7 @@ impl Cluster {
 
     /// Where `broker` listens, by the latest metadata.
     pub fn address(&self, broker: BrokerId) -> Result<Address> {
-        self.known().brokers.get(&broker).cloned().ok_or_else(|| {
+        self.roster.brokers().get(&broker).cloned().ok_or_else(|| {
             Error::refused(ResponseError::LeaderNotAvailable, format!("broker {broker} is down"))
         })
     }
@@ -103,9 +112,14 @@ impl Cluster {
         if let Some(connection) = usable(self.known().connections.get(&address)) {
             return Ok(connection);
         }
-        let connection = Connection::open(&address, &self.options).await?;
+        let connection = self.open(&address).await?;
         self.known().connections.insert(address, connection.clone());
         Ok(connection)
+    }
+
+    /// A connection that nobody else uses.
+    pub async fn open(&self, address: &Address) -> Result<Connection> {
+        Connection::open(address, &self.roster).await
     }
 
     /// Asks anew which broker takes changes to topics.
@@ -118,18 +132,16 @@ impl Cluster {
 
     /// Whichever broker answers first, so that a dead one costs no wait.
     pub async fn any_broker(&self) -> Result<Connection> {
-        if let Some(connection) = usable(self.known().any.as_ref()) {
+        if let Some(connection) = usable(self.known().any.as_ref().map(|(any, _)| any)) {
             return Ok(connection);
         }
-        let mut addresses = self.options.bootstrap.clone();
-        let is_new = |address: &&Address| !self.options.bootstrap.contains(address);
-        addresses.extend(self.known().brokers.values().filter(is_new).cloned());
+        let addresses = self.roster.addresses();
         let mut attempts: FuturesUnordered<_> =
-            addresses.iter().map(|address| Connection::open(address, &self.options)).collect();
+            addresses.iter().map(|address| self.open(address)).collect();
         let mut failure = Error::from(ResponseError::BrokerNotAvailable);
         while let Some(attempt) = attempts.next().await {
             match attempt {
-                Ok(connection) => return Ok(self.known().any.insert(connection).clone()),
+                Ok(any) => return Ok(self.known().any.insert((any, Instant::now())).0.clone()),
                 Err(error) if error.is_retriable() || !failure.is_retriable() => failure = error,
                 Err(_) => {}
             }

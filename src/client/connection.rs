@@ -10,7 +10,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::{Address, Dialect, Error, FrameReader, FrameWriter, Link, Options, Result};
+use super::{Address, Dialect, Error, FrameReader, FrameWriter, Link, Result, Roster};
 
 /// A handle to a connection, which closes with the last one. Its callers bound what is in flight.
 #[derive(Clone)]
@@ -37,13 +37,15 @@ struct Reply {
 }
 
 impl Connection {
-    pub async fn open(address: &Address, options: &Options) -> Result<Connection> {
-        let Link { dialect, writer, reader } = Link::open(address, options).await?;
+    pub(super) async fn open(address: &Address, roster: &Arc<Roster>) -> Result<Connection> {
+        let link = Link::open(address, &roster.options);
+        let Link { dialect, writer, reader } =
+            roster.unless_gone(address, Duration::ZERO, link).await?;
         let (calls, queued) = unbounded_channel();
         let shared =
             Shared { dialect, next_correlation_id: AtomicI32::new(1), failure: OnceLock::new() };
         let shared = Arc::new(shared);
-        tokio::spawn(drive(writer, reader, queued, shared.clone(), options.request_timeout));
+        tokio::spawn(drive(writer, reader, queued, shared.clone(), roster.clone()));
         Ok(Connection { calls, shared })
     }
 
@@ -127,7 +129,7 @@ async fn drive(
     mut reader: FrameReader,
     mut calls: UnboundedReceiver<Call>,
     shared: Arc<Shared>,
-    request_timeout: Duration,
+    roster: Arc<Roster>,
 ) {
     let address = || shared.dialect.address().clone();
     let (expect, mut expected) = unbounded_channel::<Reply>();
@@ -154,9 +156,11 @@ async fn drive(
                     return Err(Error::Malformed { address: address(), reason });
                 }
             };
-            let after = request_timeout + oldest.as_ref().map_or(Duration::ZERO, |it| it.hold);
+            let hold = oldest.as_ref().map_or(Duration::ZERO, |it| it.hold);
+            let after = roster.options.request_timeout + hold;
             let late = |_| Error::TimedOut { address: address(), after };
-            let frame = timeout(after, reader.read()).await.map_err(late)??;
+            let frame = roster.unless_gone(shared.dialect.address(), hold, reader.read());
+            let frame = timeout(after, frame).await.map_err(late)??;
             // The caller may have stopped waiting.
             let _ = oldest.take().map(|reply| reply.waiter.send(frame));
         }

@@ -85,6 +85,7 @@ impl Cluster {
                 Some(&(_, error)) if retries.pause(error.clone()).await.is_ok() => {}
                 _ => return Ok(found),
             }
+            self.doubt_metadata();
             pending = failures.into_iter().map(|(partition, _)| partition.clone()).collect();
         }
     }

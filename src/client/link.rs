@@ -48,6 +48,12 @@ impl Link {
         timeout(options.connect_timeout, open).await.map_err(late)?
     }
 
+    /// Sends a request and waits for its reply, for as long as that takes.
+    pub async fn exchange<R: Request>(&mut self, request: &R, version: i16) -> Result<R::Response> {
+        self.writer.write(&self.dialect.encode(request, version, 0)?).await?;
+        self.dialect.decode::<R>(self.reader.read().await?, version, 0)
+    }
+
     fn new(socket: TcpStream, address: &Address, options: &Options) -> Link {
         let (read_half, write_half) = socket.into_split();
         Link {

@@ -121,14 +121,19 @@ impl Topic {
         self.partitions.iter().map(|partition| (self.name.clone(), partition.index))
     }
 
-    pub fn leader(&self, index: i32) -> Result<BrokerId> {
+    pub fn partition(&self, index: i32) -> Result<&Partition> {
         self.check()?;
         let name = self.name.as_str();
         let Ok(place) = self.partitions.binary_search_by_key(&index, |known| known.index) else {
             let message = format!("topic {name:?} has no partition {index}");
             return Err(Error::refused(ResponseError::UnknownTopicOrPartition, message));
         };
-        self.partitions[place].leader.ok_or_else(|| {
+        Ok(&self.partitions[place])
+    }
+
+    pub fn leader(&self, index: i32) -> Result<BrokerId> {
+        self.partition(index)?.leader.ok_or_else(|| {
+            let name = self.name.as_str();
             let message = format!("partition {index} of topic {name:?} has no leader");
             Error::refused(ResponseError::LeaderNotAvailable, message)
         })

@@ -18,6 +18,7 @@ mod link;
 mod list_offsets;
 mod metadata;
 pub mod producer;
+mod roster;
 mod settings;
 
 use std::time::Duration;
@@ -31,7 +32,8 @@ pub use leaders::{Answers, TopicPartition, by_topic};
 pub use link::{Dialect, FrameReader, FrameWriter, Link};
 pub use list_offsets::{FoundOffsets, Isolation, OffsetQuery};
 pub use metadata::{Metadata, Partition, Topic};
-pub use settings::{Resource, Setting, Settings, Source, Synonym};
+use roster::Roster;
+pub use settings::{Resource, Setting, Settings, Source, Synonym, min_in_sync};
 
 /// How to reach a cluster, and how long to wait for it.
 #[derive(Clone, Debug)]

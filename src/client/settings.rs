@@ -91,6 +91,12 @@ impl Resource {
     }
 }
 
+/// Of a topic with these settings.
+pub fn min_in_sync(settings: &Settings) -> usize {
+    let value = settings.get("min.insync.replicas").and_then(|it| it.value.as_ref());
+    value.and_then(|count| count.parse().ok()).unwrap_or(1)
+}
+
 impl Cluster {
     /// Every setting of each topic.
     pub async fn topic_settings(

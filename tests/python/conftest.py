@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("applications", "harness", "wire")
+pytest.register_assert_rewrite("applications", "cluster", "harness", "wire")
 
 from applications import Group  # noqa: E402
+from cluster import Cluster, ZooKeeper  # noqa: E402
 from harness import TARGET, Broker  # noqa: E402
 from wire import Connection  # noqa: E402
 
@@ -45,6 +46,28 @@ def new_broker(scratch):
         yield lambda settings=None: brokers.enter_context(
             Broker(scratch / f"broker-{next(numbers)}", settings)
         )
+
+
+@pytest.fixture(scope="session")
+def zookeeper():
+    """A running ZooKeeper that tests share. Each cluster has a chroot of its own in it."""
+    with disk_directory() as directory, ZooKeeper(directory) as shared:
+        yield shared.start()
+
+
+@pytest.fixture
+def new_cluster(scratch, zookeeper):
+    """`new_cluster({key: value}).start()` gives a test three brokers, which end with it."""
+    with ExitStack() as clusters:
+        yield lambda settings=None, zookeeper=zookeeper, size=3: clusters.enter_context(
+            Cluster(scratch / f"cluster-{next(numbers)}", zookeeper, size, settings)
+        )
+
+
+@pytest.fixture
+def cluster(new_cluster):
+    """Three running brokers with default settings."""
+    return new_cluster().start()
 
 
 @pytest.fixture

@@ -88,12 +88,17 @@ class Broker:
         return (self.directory / "stderr").read_text(errors="replace")
 
     def start(self, *args, under=()):
+        return self.launch(*args, under=under).await_ready()
+
+    def launch(self, *args, under=()):
         with open(self.directory / "stderr", "wb") as log:
             command = [*under, BINARY, "serve", *args, *self.overrides]
             self.process = subprocess.Popen(
                 command, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
+        return self
 
+    def await_ready(self):
         def ready():
             assert self.process.poll() is None, f"the broker did not start:\n{self.log}"
             return re.search(r"ready on 127\.0\.0\.1:(\d+)\D", self.log)

@@ -15,6 +15,8 @@ use crate::ids::Offset;
 pub struct Committer {
     group: GroupId,
     partition: TopicPartition,
+    /// What the group had committed when this connection was opened.
+    committed: u32,
 }
 
 impl Committer {
@@ -25,11 +27,12 @@ impl Committer {
         plan: &Plan,
     ) -> anyhow::Result<Pipeline<Self>> {
         // This waits until the coordinator has loaded its groups.
-        cluster.ask_coordinator(&group, async |it| it.committed().await).await?;
+        let committed = cluster.ask_coordinator(&group, async |it| it.committed().await).await?;
+        let committed = committed.get(&partition).map_or(0, |offset| offset.0 as u32);
         let (_, address) = cluster.retry(|| cluster.find_coordinator(&group)).await?;
         let link = Link::open(&address, cluster.options()).await?;
         let version = commit_version(&link.dialect)?;
-        Pipeline::new(link, version, Self { group, partition }, plan.in_flight)
+        Pipeline::new(link, version, Self { group, partition, committed }, plan.in_flight)
     }
 }
 
@@ -44,7 +47,7 @@ impl Load for Committer {
 
     /// From 1, so that a group's offset counts its commits.
     fn numbers(&self) -> Numbers {
-        Box::new((1..=u32::MAX).cycle().map(u32::cast_signed))
+        Box::new((1..=u32::MAX).cycle().skip(self.committed as usize).map(u32::cast_signed))
     }
 
     fn records(&self) -> u64 {

@@ -46,6 +46,7 @@ impl Consumer {
         (address, partitions): (&Address, Vec<i32>),
         tenure: Option<Arc<Tenure>>,
         layout: &Layout,
+        from: &FxHashMap<i32, Offset>,
         plan: &Plan,
         options: &Options,
     ) -> anyhow::Result<Self> {
@@ -60,7 +61,6 @@ impl Consumer {
             .with_session_epoch(0)
             .with_topics(vec![topic]);
         let reads_backlog = plan.mode == Mode::Consume;
-        let from = if reads_backlog { &layout.starts } else { &layout.ends };
         let ends = partitions.iter().map(|partition| (*partition, layout.ends[partition]));
         let unread = ends.filter(|(partition, end)| from[partition] < *end).collect();
         Ok(Self {
@@ -107,9 +107,7 @@ impl Consumer {
                 .with_partition_max_bytes(self.fetch_size)
         });
         self.request.topics[0].partitions = listed.collect();
-        let Link { dialect, writer, reader } = &mut self.link;
-        writer.write(&dialect.encode(&self.request, self.version, 0)?).await?;
-        Ok(dialect.decode::<FetchRequest>(reader.read().await?, self.version, 0)?)
+        Ok(self.link.exchange(&self.request, self.version).await?)
     }
 
     /// Takes in a reply, and returns whether it was free of errors.
@@ -158,6 +156,7 @@ impl Consumer {
         }
         if *position != before {
             self.moved.push(partition);
+            tally.positions.insert(partition, *position);
             if let Some(tenure) = &self.tenure {
                 tenure.advance((self.request.topics[0].topic.clone(), partition), *position);
             }

@@ -33,6 +33,12 @@ impl Groups {
         group
     }
 
+    /// The group that was added in this place, or else a new one.
+    pub fn numbered(&self, place: usize) -> GroupId {
+        let known = self.0.borrow().get(place).cloned();
+        known.unwrap_or_else(|| self.add())
+    }
+
     /// Reads back what each of them has committed.
     pub async fn committed(&self, cluster: &Cluster) -> client::Result<Vec<Offsets>> {
         let groups = self.0.borrow().clone();

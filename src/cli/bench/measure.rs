@@ -1,6 +1,7 @@
 //! Conducts one run: connects, warms up, measures, and waits for what is still under way.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,17 +12,15 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::SetOnce;
 use tokio::task::JoinSet;
 
-use super::commit::Committer;
-use super::consume::Consumer;
+use super::connections::Connections;
 use super::groups::{Groups, assemble};
-use super::pace::Pace;
-use super::pipeline::{Load, Pipeline};
-use super::plan::{Acks, Mode, Plan};
-use super::produce::{Payload, Producer};
+use super::plan::{Mode, Plan};
 use super::report::{Figures, Report};
 use super::tally::{Tally, Totals};
 use super::topic::Layout;
-use crate::client::Cluster;
+use crate::client::group::Tenure;
+use crate::client::{self, Cluster};
+use crate::ids::Offset;
 
 /// How often to look whether the run has ended, and to show its progress.
 const TICK: Duration = Duration::from_millis(100);
@@ -42,7 +41,7 @@ pub async fn measure(
         Mode::EndToEnd => layout.ends.clone(),
         _ => Default::default(),
     };
-    let mut run = Run::start(cluster, groups, plan, layout).await?;
+    let mut run = Run::start(cluster, groups, plan, layout, &origins).await?;
     let mut first = run.mark();
     if !plan.warmup.is_zero() {
         let ended = run.watch("warming up", Some(plan.warmup)).await?;
@@ -63,6 +62,7 @@ pub async fn measure(
         last.at = run.tally.borrow().last_progress;
     }
     // The last requests add to the latencies, or a stall at the end would go unseen.
+    run.is_finishing = true;
     run.tally.borrow_mut().allowance = 0;
     run.watch("finishing", None).await?;
     run.commit().await?;
@@ -81,7 +81,12 @@ pub async fn measure(
     let errors = tally.errors.clone();
     let figures = [produced, consumed];
     let mut report = Report::new(topic, run.plan.clone(), seconds, figures, cpu_seconds, errors);
-    report.committed = committed;
+    (report.committed, report.reconnections) = (committed, run.reconnections);
+    if run.reconnections > 0 {
+        report
+            .warnings
+            .push("leaders changed, and the requests that this cut short were not timed");
+    }
     Ok(report)
 }
 
@@ -91,16 +96,21 @@ pub fn cpu_time() -> Duration {
 }
 
 /// Dropping it closes its connections.
-struct Run {
+struct Run<'a> {
+    cluster: &'a Arc<Cluster>,
+    groups: &'a Groups,
+    asked: &'a Plan,
     /// With the numbers of partitions and connections as they turned out.
     plan: Plan,
     tally: Rc<RefCell<Tally>>,
-    tasks: JoinSet<anyhow::Result<()>>,
-    /// Those of a group's members, which heartbeat and commit until `done` is set.
+    layout: Rc<Layout>,
+    connections: Connections,
+    reconnections: u32,
+    is_finishing: bool,
+    tenures: Vec<Arc<Tenure>>,
+    /// The tasks of a group's members, which heartbeat and commit until `done` is set.
     members: JoinSet<anyhow::Result<()>>,
     done: Rc<SetOnce<()>>,
-    /// How long no record may arrive before the run is given up.
-    patience: Duration,
     /// Draws only on a terminal.
     progress: ProgressBar,
 }
@@ -113,105 +123,78 @@ struct Mark {
     consumed: Totals,
 }
 
-impl Run {
-    /// Opens every connection. Their tasks begin once the caller waits.
+impl<'a> Run<'a> {
+    /// Forms the group, if there is to be one, and opens every connection.
     async fn start(
-        cluster: &Arc<Cluster>,
-        groups: &Groups,
-        plan: &Plan,
+        cluster: &'a Arc<Cluster>,
+        groups: &'a Groups,
+        plan: &'a Plan,
         layout: Layout,
+        origins: &BTreeMap<i32, Offset>,
     ) -> anyhow::Result<Self> {
         let mut run = Self {
-            plan: Plan { partitions: layout.topic.partitions.len() as u32, ..plan.clone() },
+            cluster,
+            groups,
+            asked: plan,
+            plan: plan.clone(),
             tally: Rc::new(RefCell::new(Tally::new(plan))),
-            tasks: JoinSet::new(),
+            layout: Rc::new(layout),
+            connections: Connections::default(),
+            reconnections: 0,
+            is_finishing: false,
+            tenures: Vec::new(),
             members: JoinSet::new(),
             done: Rc::default(),
-            patience: cluster.options().request_timeout,
             progress: ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear),
         };
-        let consumers = run.connect_consumers(cluster, groups, &layout).await?;
-        let payload = Payload::new(plan);
-        let (mut producers, mut committers) = (Vec::new(), Vec::new());
-        if plan.mode.produces() {
-            let (topic, options) = (&layout.topic, cluster.options());
-            for share in layout.shares(plan.connections) {
-                producers.push(Producer::connect(share, topic, &payload, plan, options).await?);
+        run.tally.borrow_mut().positions.extend(origins);
+        if plan.group {
+            for seat in assemble(cluster, groups.add(), &run.layout.topic, plan).await? {
+                run.tenures.push(seat.tenure.clone());
+                let (cluster, done) = (cluster.clone(), run.done.clone());
+                run.members.spawn_local(async move { seat.hold(&cluster, &done).await });
             }
         }
-        if plan.mode == Mode::Commit {
-            for place in 0..plan.connections {
-                let partition = (layout.topic.name.clone(), (place % run.plan.partitions) as i32);
-                committers.push(Committer::connect(cluster, groups.add(), partition, plan).await?);
-            }
+        if let Err(error) = run.connect().await {
+            run.reconnect(error).await?;
         }
-
-        run.plan.connections = (producers.len() + committers.len()) as u32;
         run.tally.borrow_mut().last_progress = Instant::now();
-        for consumer in consumers {
-            let tally = run.tally.clone();
-            run.tasks.spawn_local(async move { consumer.run(&tally).await });
-        }
-        run.spawn_paced(producers)?;
-        run.spawn_paced(committers)?;
-        if plan.mode == Mode::Produce && plan.acks == Acks::None {
-            let (cluster, tally) = (cluster.clone(), run.tally.clone());
-            let count = async move { payload.count_stored(&cluster, &layout, &tally).await };
-            run.tasks.spawn_local(count);
-        }
         Ok(run)
     }
 
-    /// A group's member has a connection to each broker that leads some of its partitions.
-    async fn connect_consumers(
-        &mut self,
-        cluster: &Arc<Cluster>,
-        groups: &Groups,
-        layout: &Layout,
-    ) -> anyhow::Result<Vec<Consumer>> {
-        let (plan, mut shares) = (&self.plan, Vec::new());
-        if plan.group {
-            for seat in assemble(cluster, groups.add(), &layout.topic, plan).await? {
-                let owns =
-                    |index| seat.tenure.partitions.contains(&(layout.topic.name.clone(), index));
-                let owned = layout.by_leader(owns).into_iter();
-                shares.extend(owned.map(|share| (share, Some(seat.tenure.clone()))));
-                let (cluster, done) = (cluster.clone(), self.done.clone());
-                self.members.spawn_local(async move { seat.hold(&cluster, &done).await });
-            }
-        } else if plan.mode.consumes() {
-            let own = layout.shares(plan.consumers).map(|it| (it.address, it.own_partitions()));
-            shares.extend(own.map(|share| (share, None)));
-        }
-        let mut consumers = Vec::new();
-        for (share, tenure) in shares.into_iter().filter(|((_, owned), _)| !owned.is_empty()) {
-            consumers
-                .push(Consumer::connect(share, tenure, layout, plan, cluster.options()).await?);
-        }
-        if !plan.group {
-            self.plan.consumers = consumers.len() as u32;
-        }
-        Ok(consumers)
+    async fn connect(&mut self) -> anyhow::Result<()> {
+        let Self { cluster, groups, asked, layout, tenures, tally, .. } = self;
+        (self.connections, self.plan) =
+            Connections::open(cluster, groups, asked, layout, tenures, tally).await?;
+        Ok(())
     }
 
-    /// With a rate, every connection sends once in an interval, each at another moment.
-    fn spawn_paced<L: Load + 'static>(&mut self, all: Vec<Pipeline<L>>) -> anyhow::Result<()> {
-        let round: u64 = all.iter().map(Pipeline::request_records).sum();
-        let Plan { rate, connections, .. } = self.plan;
-        let interval = rate.map(|rate| Duration::from_secs_f64(round as f64 / rate as f64));
-        self.patience += interval.unwrap_or_default();
-        let now = Instant::now();
-        for (place, pipeline) in (0..).zip(all) {
-            let pace = |interval| Pace::new(now + interval * place / connections, interval);
-            let (pace, tally) = (interval.map(pace).transpose()?, self.tally.clone());
-            self.tasks.spawn_local(async move { pipeline.run(pace, &tally).await });
+    /// Opens all connections anew, to the present leaders, unless `error` is a lasting one.
+    async fn reconnect(&mut self, mut error: anyhow::Error) -> anyhow::Result<()> {
+        self.connections.close().await;
+        self.reconnections += 1;
+        let cut_short = std::mem::take(&mut self.tally.borrow_mut().unanswered);
+        if !self.is_finishing {
+            let allowance = &mut self.tally.borrow_mut().allowance;
+            *allowance = allowance.saturating_add(cut_short);
         }
-        Ok(())
+        let retries = self.cluster.retries();
+        loop {
+            match error.downcast_ref::<client::Error>() {
+                Some(cause) if retries.pause(cause.clone()).await.is_ok() => {}
+                _ => return Err(error),
+            }
+            self.layout = Rc::new(self.layout.relocated(self.cluster).await?);
+            error = match self.connect().await {
+                Ok(()) => return Ok(()),
+                Err(error) => error,
+            };
+        }
     }
 
     /// Closes the connections, and has a group's members commit all that has been read.
     async fn commit(&mut self) -> anyhow::Result<()> {
-        self.tasks.shutdown().await;
+        self.connections.close().await;
         self.done.set(())?;
         while let Some(outcome) = self.members.join_next().await {
             outcome??;
@@ -233,7 +216,7 @@ impl Run {
     async fn watch(&mut self, activity: &str, limit: Option<Duration>) -> anyhow::Result<bool> {
         let first = self.mark();
         loop {
-            if self.tasks.is_empty() || self.tally.borrow().is_settled() {
+            if self.connections.are_done() || self.tally.borrow().is_settled() {
                 return Ok(true);
             }
             let left = limit.map_or(TICK, |limit| limit.saturating_sub(first.at.elapsed()));
@@ -241,15 +224,17 @@ impl Run {
                 return Ok(false);
             }
             tokio::select! {
-                Some(outcome) = self.tasks.join_next() => outcome??,
+                outcome = self.connections.next_end() => if let Err(error) = outcome {
+                    self.reconnect(error).await?;
+                },
                 Some(outcome) = self.members.join_next() => outcome??,
                 () = tokio::time::sleep(left.min(TICK)) => self.show(activity, &first),
             }
             let tally = self.tally.borrow();
+            let patience = self.cluster.options().request_timeout + self.connections.interval;
             ensure!(
-                tally.last_progress.elapsed() < self.patience,
-                "no record has got through for {:.0?} (errors: {})",
-                self.patience,
+                tally.last_progress.elapsed() < patience,
+                "no record has got through for {patience:.0?} (errors: {})",
                 tally.errors
             );
         }

@@ -4,6 +4,7 @@
 //! requests that are encoded once, and a consumer that reads only the headers of batches.
 
 mod commit;
+mod connections;
 mod consume;
 mod groups;
 mod measure;
@@ -15,13 +16,13 @@ mod rebalance;
 mod report;
 mod tally;
 mod topic;
+mod verify;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::Context;
 use serde::Serialize;
 use tokio::task::LocalSet;
 
@@ -35,8 +36,13 @@ use plan::{Mode, Plan};
 use topic::{Layout, Target};
 
 #[derive(clap::Args)]
-#[command(after_help = "The exit code is 1 if the broker answered with any error.")]
+#[command(
+    after_help = "The exit code is 1 if the broker answered with any error.",
+    args_conflicts_with_subcommands = true
+)]
 pub struct Args {
+    #[command(subcommand)]
+    other: Option<Other>,
     #[command(flatten)]
     servers: Servers,
     /// Print the result as JSON
@@ -48,19 +54,27 @@ pub struct Args {
     topic: topic::Flags,
 }
 
+#[derive(clap::Subcommand)]
+enum Other {
+    /// Write numbered records through any faults, and report what was lost, doubled or reordered
+    Verify(verify::Args),
+}
+
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if let Some(Other::Verify(args)) = args.other {
+        return verify::run(args);
+    }
     let plan = Plan::new(&args.load)?;
     client::block_on(LocalSet::new().run_until(async {
-        let cluster = Arc::new(Cluster::connect(args.servers.apply(Options::default())).await?);
+        let cluster = Arc::new(Cluster::connect(args.servers.apply(Options::default())?).await?);
         // From here on a signal must not skip the deletion.
         let mut signals = Signals::catch()?;
-        let target = Target::acquire(&cluster, &args.topic, &plan).await?;
+        let target = Target::acquire(&cluster, &args.topic, plan.mode, plan.partitions).await?;
         let groups = Groups::default();
         let outcome = signals.guard(bench(&cluster, &plan, &target, &groups, args.json)).await;
-        let leftover = || format!("topic {:?} is left behind", target.name.as_str());
         let releases = [
             signals.guard(groups.release(&cluster)).await,
-            signals.guard(target.release(&cluster)).await.with_context(leftover),
+            target.release(&cluster, &mut signals).await,
         ];
         let leftovers: Vec<_> = releases.into_iter().filter_map(Result::err).collect();
         leftovers.iter().for_each(|leftover| warn(&format!("{leftover:#}")));

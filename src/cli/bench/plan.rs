@@ -85,7 +85,7 @@ pub struct Flags {
     fetch_size: i32,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     match text.parse() {
         Ok(seconds @ 0.0..=1e7) => Ok(Duration::from_secs_f64(seconds)),
         _ => Err("expected a number of seconds, such as 10 or 0.5"),

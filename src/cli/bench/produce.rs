@@ -55,7 +55,7 @@ impl Payload {
         layout: &Layout,
         tally: &RefCell<Tally>,
     ) -> anyhow::Result<()> {
-        let mut counted = 0;
+        let mut counted = tally.borrow().produced.totals.records / self.records;
         loop {
             tokio::time::sleep(Duration::from_millis(20)).await;
             let stored = layout.growth(cluster).await? / self.records;

@@ -24,6 +24,8 @@ pub struct Report {
     /// What the generator itself used while it measured.
     cpu_seconds: f64,
     pub errors: Errors,
+    /// How often the connections were opened anew, because a leader had changed or failed.
+    pub reconnections: u32,
     pub warnings: Vec<&'static str>,
 }
 
@@ -114,6 +116,7 @@ impl Report {
             committed: None,
             cpu_seconds,
             errors,
+            reconnections: 0,
             warnings,
         }
     }

@@ -6,6 +6,7 @@ use std::fmt;
 use std::time::Instant;
 
 use hdrhistogram::Histogram;
+use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -15,6 +16,9 @@ use crate::ids::Offset;
 
 /// An hour. Anything slower is recorded as this.
 const MAX_LATENCY_NS: u64 = 3_600_000_000_000;
+/// What a broker answers for a partition or group that is now another's.
+const MOVED: [ResponseError; 2] =
+    [ResponseError::NotLeaderOrFollower, ResponseError::NotCoordinator];
 
 pub struct Tally {
     pub produced: Flow,
@@ -26,6 +30,8 @@ pub struct Tally {
     pub unanswered: u64,
     /// When records last arrived, on either side.
     pub last_progress: Instant,
+    /// The next offset to read, by partition.
+    pub positions: FxHashMap<i32, Offset>,
     /// Only end to end.
     deliveries: Option<Deliveries>,
 }
@@ -66,6 +72,7 @@ impl Tally {
             allowance: plan.records.unwrap_or(u64::MAX),
             unanswered: 0,
             last_progress: Instant::now(),
+            positions: FxHashMap::default(),
             deliveries: (plan.mode == Mode::EndToEnd).then(Deliveries::default),
         }
     }
@@ -144,10 +151,12 @@ impl Flow {
 }
 
 impl Errors {
-    /// Returns whether `outcome` is a success. An error that will not pass ends the run.
+    /// Returns whether `outcome` is a success. An error that will not pass on this connection
+    /// ends that.
     pub fn note(&mut self, outcome: client::Result<()>) -> client::Result<bool> {
         let Err(error) = outcome else { return Ok(true) };
-        let Some(code) = error.code().filter(|code| code.is_retriable()) else { return Err(error) };
+        let passes = |code: &ResponseError| code.is_retriable() && !MOVED.contains(code);
+        let Some(code) = error.code().filter(passes) else { return Err(error) };
         *self.0.entry(code.to_string()).or_default() += 1;
         Ok(false)
     }
@@ -168,8 +177,6 @@ impl fmt::Display for Errors {
 mod tests {
     use std::time::Duration;
 
-    use kafka_protocol::ResponseError;
-
     use super::*;
 
     #[test]
@@ -183,6 +190,7 @@ mod tests {
             allowance: 0,
             unanswered: 0,
             last_progress: due,
+            positions: FxHashMap::default(),
             deliveries: Some(Deliveries::default()),
         };
         tally.on_fetched(0, Offset(7), Totals::default(), arrived);

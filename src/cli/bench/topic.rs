@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::slice;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use clap::value_parser;
@@ -9,7 +10,8 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::{CreateTopicsRequest, TopicName};
 
-use super::plan::{Mode, Plan};
+use super::plan::Mode;
+use crate::cli::signals::Signals;
 use crate::client::{self, Address, Cluster, Isolation, Metadata, OffsetQuery, Topic};
 use crate::ids::Offset;
 
@@ -39,7 +41,7 @@ fn setting(text: &str) -> Result<CreatableTopicConfig, &'static str> {
     Ok(setting.with_value(Some(value.to_owned().into())))
 }
 
-/// A topic that may be used as the plan says.
+/// A topic that may be used in a run of some mode.
 pub struct Target {
     pub name: TopicName,
     /// Whether this run created it.
@@ -48,7 +50,12 @@ pub struct Target {
 }
 
 impl Target {
-    pub async fn acquire(cluster: &Cluster, flags: &Flags, plan: &Plan) -> anyhow::Result<Self> {
+    pub async fn acquire(
+        cluster: &Cluster,
+        flags: &Flags,
+        mode: Mode,
+        partitions: u32,
+    ) -> anyhow::Result<Self> {
         let text = flags.topic.clone();
         let text = text.unwrap_or_else(|| format!("corelog-bench-{:016x}", fastrand::u64(..)));
         let name = TopicName(text.clone().into());
@@ -61,27 +68,29 @@ impl Target {
                     metadata.topic(&name)?.check()?;
                 }
                 ensure!(
-                    !plan.mode.produces() || flags.write_existing,
+                    !mode.produces() || flags.write_existing,
                     "topic {text:?} exists; name another, or pass --write-existing to add test \
                      records to it"
                 );
                 return Ok(Self { name, is_new: false, keep: true });
             }
-            if plan.mode == Mode::Consume {
+            if mode == Mode::Consume {
                 bail!("topic {text:?} does not exist; without --topic, one is filled for reading");
             }
         }
-        let created = create(cluster, &name, flags, plan).await;
+        let created = create(cluster, &name, flags, partitions).await;
         created.with_context(|| format!("cannot create topic {text:?}"))?;
         Ok(Self { name, is_new: true, keep: flags.keep_topic })
     }
 
     /// Deletes the topic, unless it is to be kept.
-    pub async fn release(&self, cluster: &Cluster) -> anyhow::Result<()> {
+    pub async fn release(&self, cluster: &Cluster, signals: &mut Signals) -> anyhow::Result<()> {
         if self.keep {
             return Ok(());
         }
-        Ok(cluster.delete_topics(slice::from_ref(&self.name)).await?)
+        let deleted = cluster.delete_topics(slice::from_ref(&self.name));
+        let deleted = signals.guard(async { Ok(deleted.await?) }).await;
+        deleted.with_context(|| format!("topic {:?} is left behind", self.name.as_str()))
     }
 }
 
@@ -89,13 +98,13 @@ async fn create(
     cluster: &Cluster,
     name: &TopicName,
     flags: &Flags,
-    plan: &Plan,
+    partitions: u32,
 ) -> client::Result<()> {
     let has_defaults = cluster.any_broker().await?.dialect().version::<CreateTopicsRequest>()? >= 4;
     let replicas = flags.replication_factor.unwrap_or(if has_defaults { -1 } else { 1 });
     let topic = CreatableTopic::default()
         .with_name(name.clone())
-        .with_num_partitions(plan.partitions as i32)
+        .with_num_partitions(partitions as i32)
         .with_replication_factor(replicas)
         .with_configs(flags.config.clone());
     cluster.create_topic(topic).await
@@ -141,6 +150,30 @@ impl Layout {
             })
         };
         Ok(cluster.retry(attempt).await?)
+    }
+
+    /// The same offsets, with the leaders that there are now.
+    pub async fn relocated(&self, cluster: &Cluster) -> anyhow::Result<Self> {
+        let now = Self::await_leaders(cluster, &self.topic.name).await?;
+        ensure!(now.ends.len() == self.ends.len(), "the number of partitions has changed");
+        Ok(Self { starts: self.starts.clone(), ends: self.ends.clone(), ..now })
+    }
+
+    /// Fails once a partition has another leader, of which a frozen broker would never tell.
+    pub async fn watch(&self, cluster: &Cluster) -> anyhow::Result<()> {
+        if self.metadata.brokers.len() == 1 {
+            return std::future::pending().await;
+        }
+        let leaders =
+            |topic: &Topic| topic.partitions.iter().map(|it| it.leader).collect::<Vec<_>>();
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let metadata = cluster.metadata(Some(slice::from_ref(&self.topic.name)), false).await;
+            if metadata.is_ok_and(|it| it.topics.first().map(leaders) != Some(leaders(&self.topic)))
+            {
+                bail!(client::Error::from(ResponseError::NotLeaderOrFollower));
+            }
+        }
     }
 
     /// How many records have been appended since.

@@ -19,7 +19,7 @@ const LAST_LINES: usize = 10;
 /// Killed when it is dropped.
 pub struct Child {
     process: process::Child,
-    log: PathBuf,
+    pub log: PathBuf,
     logged_before: u64,
 }
 

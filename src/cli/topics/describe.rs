@@ -99,14 +99,13 @@ pub async fn gather(
         });
         let partitions: Vec<_> = partitions.collect();
         let settings = settings.remove(&topic.name).unwrap_or_default();
-        let min_isr = settings.get("min.insync.replicas").and_then(|it| it.value.as_ref());
         described.push(Description {
             topic: topic.name.to_string(),
             topic_id: topic.id.map(|id| id.to_string()),
             internal: topic.is_internal,
             partition_count: partitions.len(),
             replication_factor: partitions.first().map_or(0, |first| first.replication_factor()),
-            min_isr: min_isr.and_then(|count| count.parse().ok()).unwrap_or(1),
+            min_isr: client::min_in_sync(&settings),
             configs: (settings
                 .into_iter()
                 .filter(|(_, setting)| setting.source != Source::DEFAULT))

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
 use crate::client::metadata::limit_version;
 use crate::client::{Cluster, Isolation, Result, TopicPartition, as_millis, check};
-use crate::ids::{BrokerId, Offset, TopicId};
+use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicId};
 
 #[derive(Clone, Copy)]
 pub struct FetchOptions {
@@ -25,6 +25,7 @@ pub struct Wanted {
     pub partition: TopicPartition,
     pub topic_id: Option<TopicId>,
     pub from: Offset,
+    pub leader_epoch: LeaderEpoch,
 }
 
 pub type Answer = (Wanted, Result<PartitionData>);
@@ -67,6 +68,7 @@ async fn send(
     let partition = |wanted: &Wanted| {
         FetchPartition::default()
             .with_partition(wanted.partition.1)
+            .with_current_leader_epoch(wanted.leader_epoch.0)
             .with_fetch_offset(wanted.from.0)
             .with_partition_max_bytes(options.partition_bytes)
     };

@@ -20,8 +20,8 @@ pub use self::fetched::{Fetched, Unreadable};
 pub use self::subscriber::Subscriber;
 pub use self::subscription::Subscription;
 use self::trouble::Trouble;
-use super::{Cluster, Error, Metadata, OffsetQuery, Result, TopicPartition};
-use crate::ids::{BrokerId, Offset, TopicId};
+use super::{Cluster, Error, Metadata, OffsetQuery, Result, Topic, TopicPartition};
+use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicId};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Position {
@@ -44,8 +44,24 @@ pub struct ConsumerOptions {
 struct Cursor {
     topic_id: Option<TopicId>,
     position: Position,
+    /// The newest that any metadata has shown.
+    leader_epoch: LeaderEpoch,
     /// Why the last attempt on this partition failed.
     error: Option<Error>,
+}
+
+impl Cursor {
+    fn new(position: Position) -> Cursor {
+        Cursor { topic_id: None, position, leader_epoch: LeaderEpoch(-1), error: None }
+    }
+
+    /// Refuses a leader that is known to have been replaced: its log may end before the position,
+    /// which would then be taken for out of range.
+    fn leader(&self, topic: &Topic, index: i32) -> Result<BrokerId> {
+        let leader = topic.leader(index)?;
+        let is_past = topic.partition(index)?.leader_epoch < self.leader_epoch;
+        if is_past { Err(ResponseError::FencedLeaderEpoch.into()) } else { Ok(leader) }
+    }
 }
 
 pub struct Consumer {
@@ -88,6 +104,11 @@ impl Consumer {
         }
     }
 
+    /// Has `partition` begin at `offset`. Call it before the first poll.
+    pub fn start_at(&mut self, partition: TopicPartition, offset: Offset) {
+        self.cursors.insert(partition, Cursor::new(Position::At(offset)));
+    }
+
     /// Waits for batches. The next fetch is under way while the caller reads these.
     pub async fn poll(&mut self) -> Result<Vec<Fetched>> {
         loop {
@@ -121,6 +142,9 @@ impl Consumer {
 
     async fn refresh(&mut self) -> Result<()> {
         self.refresh_at = Instant::now() + self.options.metadata_max_age;
+        if !self.resting.is_empty() {
+            self.cluster.doubt_metadata();
+        }
         self.resting.clear();
         self.metadata_error = match self.find_partitions().await {
             Ok(()) => None,
@@ -148,10 +172,16 @@ impl Consumer {
         };
         for topic in &metadata.topics {
             for partition in topic.keys().filter(|it| self.subscription.includes(it)) {
-                let new = Cursor { topic_id: topic.id, position, error: None };
-                let cursor = self.cursors.entry(partition).or_insert(new);
+                let leader_epoch =
+                    topic.partition(partition.1).map_or(LeaderEpoch(-1), |it| it.leader_epoch);
+                let cursor = self.cursors.entry(partition).or_insert(Cursor::new(position));
                 if cursor.topic_id.zip(topic.id).is_some_and(|(old, new)| old != new) {
                     cursor.position = Position::Earliest;
+                }
+                // Without ids, a lower epoch may be that of a topic which was created anew.
+                let is_same_topic = topic.id.is_some() && cursor.topic_id == topic.id;
+                if !is_same_topic || leader_epoch > cursor.leader_epoch {
+                    cursor.leader_epoch = leader_epoch;
                 }
                 cursor.topic_id = topic.id;
             }
@@ -190,13 +220,14 @@ impl Consumer {
             let (Position::At(from), Ok(topic)) = (cursor.position, metadata.topic(name)) else {
                 continue;
             };
-            match topic.leader(*index) {
+            match cursor.leader(topic, *index) {
                 _ if self.resting.contains(partition) => {}
                 Ok(leader) if self.busy.contains(&leader) => {}
                 Ok(leader) => by_leader.entry(leader).or_default().push(Wanted {
                     partition: partition.clone(),
                     topic_id: topic.id,
                     from,
+                    leader_epoch: cursor.leader_epoch,
                 }),
                 Err(error) => leaderless.push((partition.clone(), error)),
             }
@@ -212,7 +243,7 @@ impl Consumer {
 
     /// Returns the answer's batches, if it has any and is still wanted.
     fn absorb(&mut self, answer: Answer) -> Result<Option<Fetched>> {
-        let (Wanted { partition, topic_id, from }, data) = answer;
+        let (Wanted { partition, topic_id, from, .. }, data) = answer;
         // After a change of leader, two fetches may have asked for the same offset.
         let cursor = &self.cursors[&partition];
         if (cursor.topic_id, cursor.position) != (topic_id, Position::At(from)) {

@@ -89,7 +89,7 @@ impl Subscriber {
                 _ if !original.contains(partition) => Position::Earliest,
                 _ => self.options.start,
             };
-            cursors.insert(partition.clone(), Cursor { topic_id: None, position, error: None });
+            cursors.insert(partition.clone(), Cursor::new(position));
         }
         let assigned = Subscription::Assigned(tenure.clone());
         let consumer = Consumer::new(self.cluster.clone(), assigned, self.options, self.warn);

@@ -23,7 +23,7 @@ use super::assignment::{
     encode_assignment, encode_subscription,
 };
 use super::{Coordinator, Offsets, Tenure, commit_request};
-use crate::client::{Cluster, Connection, Error, Result, Retries, as_millis, check};
+use crate::client::{Cluster, Error, Result, Retries, as_millis, check};
 
 /// How long a member that is done waits out an outage, to commit and to say goodbye.
 const PARTING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -74,8 +74,11 @@ impl Member {
             return Ok(known.clone());
         }
         let group = self.options.group.clone();
+        if !self.id.is_empty() {
+            self.cluster.doubt_metadata();
+        }
         let (id, address) = self.cluster.find_coordinator(&group).await?;
-        let connection = Connection::open(&address, self.cluster.options()).await?;
+        let connection = self.cluster.open(&address).await?;
         Ok(self.coordinator.insert(Coordinator { group, id, connection }).clone())
     }
 

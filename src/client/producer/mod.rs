@@ -1,27 +1,30 @@
-//! Writes records to one topic: batched, pipelined, and in order through retries.
+//! Writes records to one topic: batched, pipelined, and in order through retries. A partition or
+//! a broker in trouble holds up no other, until the buffer is full.
 
+mod lane;
 mod partitioner;
 mod queue;
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use futures_util::stream::FuturesOrdered;
-use futures_util::{FutureExt, StreamExt};
-use kafka_protocol::ResponseError::{self, MessageTooLarge, RecordListTooLarge};
-use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
-use kafka_protocol::messages::{
-    ApiVersionsRequest, InitProducerIdRequest, ProduceRequest, TopicName,
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use kafka_protocol::ResponseError::{
+    self, DuplicateSequenceNumber, MessageTooLarge, RecordListTooLarge,
 };
+use kafka_protocol::messages::{InitProducerIdRequest, TopicName};
 use tokio::time::{Instant, sleep};
 
+use self::lane::{Lane, News, Outcomes};
 use self::partitioner::Partitioner;
 pub use self::queue::NewRecord;
 use self::queue::{Identity, Queue};
 use super::{Cluster, Error, Result, Topic, check};
-use crate::ids::{BrokerId, ProducerId};
+use crate::ids::{BrokerId, Offset, ProducerId};
 use crate::record::Codec;
 
 /// Brokers remember this many of a producer's batches, to know a retry from a new one.
@@ -52,22 +55,33 @@ pub enum Loss {
     Unconfirmed { records: i32, cause: Error },
 }
 
-/// What became of one request's batches, each with its partition's place in the topic.
-type Outcomes = Vec<(usize, Result<()>)>;
+/// The acknowledgement of a partition's oldest unacknowledged records.
+pub struct Receipt {
+    /// The partition's place in the topic.
+    pub place: usize,
+    pub records: i32,
+    /// Of the first, if the broker has said.
+    pub offset: Option<Offset>,
+}
 
 pub struct Producer<'a> {
     cluster: &'a Cluster,
     options: ProducerOptions,
     on_loss: &'a dyn Fn(Loss),
+    pub on_receipt: &'a dyn Fn(Receipt),
     identity: Option<Identity>,
     topic: Topic,
     refreshed_at: Instant,
+    /// Gives the topic's news, and the places of the stalled partitions that have waited for them.
+    refresh: Option<LocalBoxFuture<'a, (Option<Topic>, Vec<usize>)>>,
     partitioner: Partitioner,
     /// One for each of the topic's partitions.
     queues: Vec<Queue>,
+    /// The partitions with batches in flight: to which broker, and how many.
+    flying: BTreeMap<usize, (BrokerId, usize)>,
     /// The partitions whose last attempt failed: since when, and how often.
     failing: BTreeMap<usize, (Instant, u32)>,
-    in_flight: FuturesOrdered<BoxFuture<'static, Outcomes>>,
+    lanes: BTreeMap<BrokerId, Lane<'a>>,
 }
 
 impl<'a> Producer<'a> {
@@ -86,13 +100,16 @@ impl<'a> Producer<'a> {
         let mut producer = Producer {
             cluster,
             on_loss,
+            on_receipt: &drop,
             identity,
             topic,
             refreshed_at: Instant::now(),
+            refresh: None,
             partitioner: Partitioner::new(options.batch_bytes),
             queues: Vec::new(),
             failing: BTreeMap::new(),
-            in_flight: FuturesOrdered::new(),
+            flying: BTreeMap::new(),
+            lanes: BTreeMap::new(),
             options,
         };
         producer.add_queues();
@@ -101,7 +118,13 @@ impl<'a> Producer<'a> {
 
     /// Queues a record for [`Producer::send_until`] or [`Producer::flush`] to send.
     pub fn push(&mut self, record: NewRecord<'_>) {
-        self.queues[self.partitioner.choose(&record, &self.topic.partitions)].push(record);
+        let place = self.partitioner.choose(&record, &self.topic.partitions);
+        self.push_to(place, record);
+    }
+
+    /// As [`Producer::push`], to the partition with this place in the topic.
+    pub fn push_to(&mut self, place: usize, record: NewRecord<'_>) {
+        self.queues[place].push(record);
     }
 
     /// Sends what is queued until `input` is ready, which is not awaited while the buffer is full.
@@ -109,14 +132,13 @@ impl<'a> Producer<'a> {
     pub async fn send_until<T>(&mut self, input: impl Future<Output = T>) -> Result<T> {
         let mut input = pin!(input);
         loop {
-            self.dispatch().await?;
+            self.dispatch()?;
             // Lets the connections write, even if the input is always ready.
             tokio::task::yield_now().await;
-            let buffered_bytes: usize = self.queues.iter().map(Queue::size).sum();
-            let has_room = buffered_bytes < self.options.buffer_bytes || self.in_flight.is_empty();
+            let has_room = self.buffered_bytes() < self.options.buffer_bytes.max(1);
             tokio::select! {
                 biased;
-                Some(outcomes) = self.in_flight.next() => self.settle(outcomes)?,
+                outcome = self.take_news() => outcome?,
                 input = &mut input, if has_room => return Ok(input),
             }
         }
@@ -124,111 +146,84 @@ impl<'a> Producer<'a> {
 
     /// Sends until every record has been acknowledged, or reported as a [`Loss`].
     pub async fn flush(&mut self) -> Result<()> {
-        loop {
-            self.dispatch().await?;
-            let Some(outcomes) = self.in_flight.next().await else { return Ok(()) };
-            self.settle(outcomes)?;
+        while self.buffered_bytes() > 0 {
+            self.dispatch()?;
+            self.take_news().await?;
         }
+        Ok(())
     }
 
-    /// Sends all that is due. On return, every queue is empty or has a batch in flight.
-    async fn dispatch(&mut self) -> Result<()> {
-        if self.refreshed_at.elapsed() > self.options.metadata_max_age {
-            self.refresh().await?;
-        }
-        loop {
-            while self.send_round().await? {}
-            if !self.queues.iter().any(Queue::is_stalled) {
-                return Ok(());
-            }
-            while let Some(outcomes) = self.in_flight.next().await {
-                self.settle(outcomes)?;
-            }
-            if !self.failing.is_empty() {
-                sleep(self.cluster.options().retry_backoff).await;
-            }
-            self.refresh().await?;
-            self.queues.iter_mut().for_each(Queue::resume);
-        }
+    fn buffered_bytes(&self) -> usize {
+        self.queues.iter().map(Queue::size).sum()
     }
 
-    /// Sends each leader at most one request, and says whether any batch was due.
-    async fn send_round(&mut self) -> Result<bool> {
-        let mut by_leader =
-            BTreeMap::<BrokerId, (usize, Vec<(usize, PartitionProduceData)>)>::new();
+    /// Sends all that is due. On return, every queue is empty or has news coming.
+    fn dispatch(&mut self) -> Result<()> {
+        while self.send_round()? {}
+        if self.refresh.is_none() {
+            self.start_refresh();
+        }
+        Ok(())
+    }
+
+    /// Sends each leader at most one request, and says whether any was sent.
+    fn send_round(&mut self) -> Result<bool> {
         for place in 0..self.queues.len() {
             let Some(batch) = self.queues[place].due(self.options.in_flight) else { continue };
             let index = self.topic.partitions[place].index;
-            let (size, batches) = match self.topic.leader(index) {
-                Ok(leader) => by_leader.entry(leader).or_default(),
-                Err(error) => {
+            let leader = match (self.topic.leader(index), self.flying.get(&place)) {
+                (Ok(leader), None) => leader,
+                // Replies keep their order only within a lane.
+                (Ok(leader), Some(&(used, _))) if leader == used => leader,
+                (_, Some(_)) => continue,
+                (Err(error), None) => {
                     self.fail(place, error)?;
                     continue;
                 }
             };
-            if batches.is_empty() || *size + batch.len() <= self.options.request_bytes {
-                *size += batch.len();
-                let data = PartitionProduceData::default().with_index(index);
-                batches.push((place, data.with_records(Some(batch.clone()))));
+            let lane = self.lanes.entry(leader).or_insert_with(|| Lane::new(self.cluster, leader));
+            lane.offer(place, batch, self.options.request_bytes);
+        }
+        let mut any_sent = false;
+        for (&leader, lane) in &mut self.lanes {
+            for place in lane.send(&self.topic, self.options.acks)? {
+                self.queues[place].mark_sent();
+                self.flying.entry(place).or_insert((leader, 0)).1 += 1;
+                any_sent = true;
             }
         }
-        let any_due = !by_leader.is_empty();
-        for (leader, (_, batches)) in by_leader {
-            let (places, batches): (Vec<_>, _) = batches.into_iter().unzip();
-            let sent = self.send(leader, places.clone(), batches).await;
-            for place in places {
-                match &sent {
-                    Ok(()) => self.queues[place].mark_sent(),
-                    Err(error) => self.fail(place, error.clone())?,
-                }
-            }
-        }
-        Ok(any_due)
+        Ok(any_sent)
     }
 
-    async fn send(
-        &mut self,
-        leader: BrokerId,
-        places: Vec<usize>,
-        batches: Vec<PartitionProduceData>,
-    ) -> Result<()> {
-        let broker = self.cluster.broker(leader).await?;
-        let version = self.topic.limit_version(broker.dialect().version::<ProduceRequest>()?);
-        let indexes: Vec<i32> = batches.iter().map(|batch| batch.index).collect();
-        let topic = TopicProduceData::default()
-            .with_name(self.topic.name.clone())
-            .with_topic_id(self.topic.wire_id())
-            .with_partition_data(batches);
-        let request = ProduceRequest::default()
-            .with_acks(self.options.acks)
-            .with_timeout_ms(self.cluster.options().request_timeout_ms())
-            .with_topic_data(vec![topic]);
-
-        self.in_flight.push_back(if self.options.acks == 0 {
-            // The broker refuses such a request by closing the connection, so the answer to any
-            // later request shows that it has not.
-            broker.send_unanswered(&request, version)?;
-            let alive = broker.send_as(&ApiVersionsRequest::default(), 0).map(|it| it.map(drop));
-            alive.map(|alive| places.into_iter().map(|at| (at, alive.clone())).collect()).boxed()
-        } else {
-            let outcomes = broker.send_as(&request, version).map(move |reply| {
-                let topics = reply.iter().flat_map(|reply| &reply.responses);
-                let answers: BTreeMap<i32, Result<()>> = topics
-                    .flat_map(|topic| &topic.partition_responses)
-                    .map(|it| (it.index, check(it.error_code, it.error_message.as_ref())))
-                    .collect();
-                let unanswered =
-                    Err(reply.err().unwrap_or(ResponseError::UnknownServerError.into()));
-                let outcome = |index| answers.get(index).unwrap_or(&unanswered).clone();
-                places.into_iter().zip(indexes.iter().map(outcome)).collect()
-            });
-            outcomes.boxed()
-        });
-        Ok(())
+    /// Waits for one reply, connection or refresh, and acts on it. Dropping this loses nothing.
+    async fn take_news(&mut self) -> Result<()> {
+        poll_fn(|context| {
+            if let Some(refresh) = &mut self.refresh
+                && let Poll::Ready((topic, stalled)) = refresh.poll_unpin(context)
+            {
+                self.refresh = None;
+                stalled.into_iter().for_each(|place| self.queues[place].resume());
+                return Poll::Ready(topic.map_or(Ok(()), |topic| self.adopt(topic)));
+            }
+            match self.lanes.values_mut().find_map(|lane| lane.news(context)) {
+                None => Poll::Pending,
+                Some(News::Connected) => Poll::Ready(Ok(())),
+                Some(News::Answered(outcomes)) => Poll::Ready(self.settle(outcomes)),
+                Some(News::Unreachable(leader, error)) => {
+                    Poll::Ready(self.fail_all(leader, &error))
+                }
+            }
+        })
+        .await
     }
 
     fn settle(&mut self, outcomes: Outcomes) -> Result<()> {
         for (place, outcome) in outcomes {
+            let (_, flying) = self.flying.get_mut(&place).expect("it has been sent");
+            *flying -= 1;
+            if *flying == 0 {
+                self.flying.remove(&place);
+            }
             let queue = &mut self.queues[place];
             if queue.is_stalled() {
                 continue;
@@ -244,9 +239,9 @@ impl<'a> Producer<'a> {
                         (self.on_loss)(Loss::TooLarge(size));
                     }
                 }
-                Ok(())
-                | Err(Error::Refused { code: ResponseError::DuplicateSequenceNumber, .. }) => {
-                    queue.release();
+                Ok(_) | Err(Error::Refused { code: DuplicateSequenceNumber, .. }) => {
+                    let offset = outcome.ok().flatten();
+                    (self.on_receipt)(Receipt { place, records: queue.release(), offset });
                 }
                 Err(error) => {
                     self.fail(place, error)?;
@@ -254,6 +249,17 @@ impl<'a> Producer<'a> {
                 }
             }
             self.failing.remove(&place);
+        }
+        Ok(())
+    }
+
+    /// Fails the partitions that have been waiting for a connection to `leader`.
+    fn fail_all(&mut self, leader: BrokerId, error: &Error) -> Result<()> {
+        for place in 0..self.queues.len() {
+            let is_led = self.topic.partitions[place].leader == Some(leader);
+            if is_led && !self.flying.contains_key(&place) && self.queues[place].due(1).is_some() {
+                self.fail(place, error.clone())?;
+            }
         }
         Ok(())
     }
@@ -268,14 +274,29 @@ impl<'a> Producer<'a> {
         if is_spent || !error.is_retriable() { Err(error) } else { Ok(()) }
     }
 
-    /// Learns of new leaders and partitions. If the cluster cannot say, the next attempt on the
-    /// old ones shows what is wrong.
-    async fn refresh(&mut self) -> Result<()> {
+    /// Asks for new leaders and partitions, if it is time or a stalled partition has all its
+    /// replies. If the cluster cannot say, the next attempt on the old ones shows what is wrong.
+    fn start_refresh(&mut self) {
+        let is_ready = |at: &usize| self.queues[*at].is_stalled() && !self.flying.contains_key(at);
+        let stalled: Vec<_> = (0..self.queues.len()).filter(is_ready).collect();
+        if stalled.is_empty() && self.refreshed_at.elapsed() <= self.options.metadata_max_age {
+            return;
+        }
         self.refreshed_at = Instant::now();
-        let name = std::slice::from_ref(&self.topic.name);
-        let metadata = self.cluster.metadata(Some(name), false).await;
-        let topic = metadata.ok().and_then(|mut metadata| metadata.topics.pop());
-        let Some(topic) = topic.filter(|topic| topic.check().is_ok()) else { return Ok(()) };
+        let has_failed = stalled.iter().any(|place| self.failing.contains_key(place));
+        let (cluster, names) = (self.cluster, [self.topic.name.clone()]);
+        self.refresh = Some(Box::pin(async move {
+            if has_failed {
+                sleep(cluster.options().retry_backoff).await;
+                cluster.doubt_metadata();
+            }
+            let metadata = cluster.metadata(Some(&names), false).await;
+            let topic = metadata.ok().and_then(|mut metadata| metadata.topics.pop());
+            (topic.filter(|topic| topic.check().is_ok()), stalled)
+        }));
+    }
+
+    fn adopt(&mut self, topic: Topic) -> Result<()> {
         if topic.id.zip(self.topic.id).is_some_and(|(new, old)| new != old) {
             let message = "the topic was deleted and created anew".into();
             return Err(Error::refused(ResponseError::UnknownTopicId, message));

@@ -30,12 +30,19 @@ type Call = Box<dyn FnOnce(Client) -> BoxFuture<'static, ()> + Send>;
 /// Connects in the background, and stays connected until the result is dropped. The threads that
 /// this starts inherit the caller's affinity.
 pub fn connect(config: &ClusterConfig) -> io::Result<impl ZooKeeper + Send + use<>> {
+    connect_to(&config.zookeeper, config.zookeeper_session_timeout)
+}
+
+/// As [`connect`], for a command, which has no broker's configuration.
+pub fn connect_to(
+    address: &str,
+    session_timeout: Duration,
+) -> io::Result<impl ZooKeeper + Send + use<>> {
     let (sender, calls) = mpsc::unbounded_channel();
-    let servers = split_address(&config.zookeeper).0.split(',').map(str::to_owned).collect();
-    let dialer =
-        Dialer { servers, session_timeout: config.zookeeper_session_timeout, session: None };
+    let servers = split_address(address).0.split(',').map(str::to_owned).collect();
+    let dialer = Dialer { servers, session_timeout, session: None };
     thread::Builder::new().name("zookeeper".into()).spawn(move || run(dialer, calls))?;
-    Ok(Handle { address: config.zookeeper.clone(), calls: sender })
+    Ok(Handle { address: address.to_owned(), calls: sender })
 }
 
 struct Handle {

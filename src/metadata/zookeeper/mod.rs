@@ -32,7 +32,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use charter::Charter;
-pub use client::connect;
+pub use client::{connect, connect_to};
 pub use mandate::Mandate;
 pub use members::{EnrolError, Seat};
 pub use reign::Reign;
