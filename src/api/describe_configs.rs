@@ -43,7 +43,15 @@ fn describe<R: Runtime>(
         Resource::Topic(name) => {
             check_topic_name(&name)?;
             let topic = image.topic(&name).ok_or_else(Refusal::unknown_topic)?;
-            image.settings().describe_topic(&topic.overrides)
+            let mut settings = image.settings().describe_topic(&topic.overrides);
+            // This default follows from the replicas, and tools judge a topic's health by it.
+            if topic.config.min_insync_replicas.is_none()
+                && let Some(it) = settings.iter_mut().find(|it| it.name == "min.insync.replicas")
+            {
+                it.value = topic.definition.partitions.first().map(|it| it.min_in_sync.to_string());
+                it.synonyms.iter_mut().for_each(|default| default.value.clone_from(&it.value));
+            }
+            settings
         }
         Resource::Broker(_) => image.settings().describe(),
         Resource::AllBrokers => image.settings().describe_for_all(),
