@@ -6,79 +6,21 @@ Exits with 1 if a goal is missed. Needs fio, and about 10 GB free in the data di
 
 import argparse
 import json
-import os
-import re
 import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
+from brokers import Figure, parse_options, scratch, serving
+
 MIB = 1 << 20
 BULK_RECORDS = 6_000_000
 SECONDS = 4
-
-
-@dataclass
-class Figure:
-    value: float
-    unit: str
-    broker_cpu_us: float | None = None
-    generator_cpu_us: float | None = None
-
-
-@dataclass
-class Broker:
-    binary: Path
-    address: str
-    pid: int
-
-    def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-    def run(self, *command: object) -> bytes:
-        words = [self.binary, *command, "--bootstrap-server", self.address]
-        return subprocess.check_output([str(word) for word in words], input=b"one record\n")
-
-    def report(self, *flags: object) -> Any:
-        return json.loads(self.run("bench", "--json", *flags))
-
-    def bench(self, *flags: object, unit: str) -> Figure:
-        before = self.cpu_seconds()
-        report = self.report(*flags)
-        others = {"MiB/s": report["mib_per_s"], "µs": report["latency_us"]["p50"]}
-        return Figure(
-            others.get(unit, report["records_per_s"]),
-            unit,
-            (self.cpu_seconds() - before) * 1e6 / report["total_records"],
-            report["cpu_seconds"] * 1e6 / report["records"],
-        )
-
-
-@contextmanager
-def serving(binary: Path, data: Path) -> Iterator[Broker]:
-    """A broker with default settings, on a free port."""
-    settings = [f"log.dirs={data}", "listeners=PLAINTEXT://127.0.0.1:0"]
-    command = [str(binary), "serve", *(f"--override={setting}" for setting in settings)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stderr
-            for line in process.stderr:
-                if ready := re.search(r"ready on (\S+)", line):
-                    yield Broker(binary, ready[1], process.pid)
-                    return
-                sys.stderr.write(line)
-            sys.exit("the broker did not start")
-        finally:
-            process.terminate()
 
 
 def fio(directory: Path, direction: str, *flags: str) -> Any:
@@ -204,26 +146,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=list(MEASUREMENTS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--directory", type=Path, default=ROOT / "target", help="on the disk to test"
-    )
-    parser.add_argument("--binary", type=Path, help="by default, the release build is made")
-    args = parser.parse_args()
+    args = parse_options(parser)
     if not shutil.which("fio"):
         sys.exit("fio is not installed; on Debian, run: sudo apt-get install fio")
-    if not args.binary:
-        subprocess.check_call(["cargo", "build", "--release", "--locked"], cwd=ROOT)
-    binary = args.binary or ROOT / "target/release/corelog"
 
     figures: dict[str, list[Figure]] = {}
     for _ in range(args.rounds):
         for choice in args.only:
-            with tempfile.TemporaryDirectory(prefix="perf-", dir=args.directory) as directory:
-                for name, figure in MEASUREMENTS[choice](Path(directory), binary).items():
+            with scratch(args.directory) as directory:
+                for name, figure in MEASUREMENTS[choice](directory, args.binary).items():
                     print(f"{name}: {figure.value:,.0f} {figure.unit}", file=sys.stderr)
                     figures.setdefault(name, []).append(figure)
-            # Lets the file system finish freeing what was just deleted.
-            os.sync()
     print_figures(figures)
     return 0 if print_goals(figures) else 1
 

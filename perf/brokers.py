@@ -1,0 +1,98 @@
+"""What the measuring scripts share: their options, and running commands against brokers."""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def parse_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds `directory` and `binary`, which is built unless it is given."""
+    parser.add_argument(
+        "--directory", type=Path, default=ROOT / "target", help="on the disk to test"
+    )
+    parser.add_argument("--binary", type=Path, help="by default, the release build is made")
+    options = parser.parse_args()
+    if not options.binary:
+        subprocess.check_call(["cargo", "build", "--release", "--locked"], cwd=ROOT)
+        options.binary = ROOT / "target/release/corelog"
+    return options
+
+
+@contextmanager
+def scratch(parent: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="perf-", dir=parent) as directory:
+        yield Path(directory)
+    # Lets the file system finish freeing what was just deleted.
+    os.sync()
+
+
+@dataclass
+class Figure:
+    value: float
+    unit: str
+    broker_cpu_us: float | None = None
+    generator_cpu_us: float | None = None
+
+
+@dataclass
+class Brokers:
+    """One broker, or those of a cluster."""
+
+    binary: Path
+    address: str
+    pids: list[int]
+
+    def cpu_seconds(self) -> float:
+        stats = [
+            Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self.pids
+        ]
+        return sum(int(it[11]) + int(it[12]) for it in stats) / os.sysconf("SC_CLK_TCK")
+
+    def words(self, *command: object) -> list[str]:
+        return [str(it) for it in (self.binary, *command, "--bootstrap-server", self.address)]
+
+    def run(self, *command: object) -> bytes:
+        return subprocess.check_output(self.words(*command), input=b"one record\n")
+
+    def report(self, *flags: object) -> Any:
+        return json.loads(self.run("bench", "--json", *flags))
+
+    def bench(self, *flags: object, unit: str) -> Figure:
+        before = self.cpu_seconds()
+        report = self.report(*flags)
+        others = {"MiB/s": report["mib_per_s"], "µs": report["latency_us"]["p50"]}
+        return Figure(
+            others.get(unit, report["records_per_s"]),
+            unit,
+            (self.cpu_seconds() - before) * 1e6 / report["total_records"],
+            report["cpu_seconds"] * 1e6 / report["records"],
+        )
+
+
+@contextmanager
+def serving(binary: Path, data: Path) -> Iterator[Brokers]:
+    """A broker with default settings, on a free port."""
+    settings = [f"log.dirs={data}", "listeners=PLAINTEXT://127.0.0.1:0"]
+    command = [str(binary), "serve", *(f"--override={setting}" for setting in settings)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr
+            for line in process.stderr:
+                if ready := re.search(r"ready on (\S+)", line):
+                    yield Brokers(binary, ready[1], [process.pid])
+                    return
+                sys.stderr.write(line)
+            sys.exit("the broker did not start")
+        finally:
+            process.terminate()
