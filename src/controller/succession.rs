@@ -140,3 +140,103 @@ impl Succession {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::BrokerConfig;
+    use crate::ids::{ClusterId, Incarnation};
+    use crate::metadata::{Change, Endpoint};
+
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    const READING_INTERVAL: Duration = Duration::from_millis(250);
+
+    fn broker(id: i32) -> Broker {
+        Broker {
+            id: BrokerId(id),
+            incarnation: Incarnation(1),
+            rack: None,
+            endpoints: Vec::new(),
+            peer_endpoint: Endpoint { listener: String::new(), host: String::new(), port: 0 },
+            shards: 1,
+            directories: Vec::new(),
+            standing: Standing::Live,
+        }
+    }
+
+    /// Broker 2's view of a cluster that broker 1 controls.
+    struct View {
+        succession: Succession,
+        image: ClusterImage,
+        now: Instant,
+    }
+
+    impl View {
+        fn new(brokers: i32, contacts: &[Contact]) -> Self {
+            let settings = BrokerConfig::load(None, &[]).unwrap().0.settings;
+            let mut image = ClusterImage::new(ClusterId::generate(|| 7), BrokerId(2), settings);
+            let changes = (1..=brokers).map(|id| Change::SetBroker(broker(id).into()));
+            image.commit(&Vec::from_iter(changes)).unwrap();
+            let succession = Succession::new(broker(2).run(), TIMEOUT);
+            let mut view = Self { succession, image, now: Instant::now() };
+            view.read(0);
+            contacts.iter().for_each(|&it| view.succession.note_contact(broker(1).run(), it));
+            view
+        }
+
+        fn read(&mut self, pulse: i32) -> Move {
+            self.now += READING_INTERVAL;
+            let reign = Reign { epoch: ControllerEpoch(1), holder: Some(broker(1)), pulse };
+            self.succession.observe(reign, self.now);
+            self.succession.next_move(&self.image, self.now)
+        }
+
+        /// For how long the pulse must stand still before a claim.
+        fn patience(&mut self) -> Duration {
+            READING_INTERVAL * (1..100).find(|_| self.read(0) == Move::Claim).unwrap()
+        }
+    }
+
+    fn poll(voters: &[i32], needed: usize) -> Move {
+        Move::Poll { voters: voters.iter().copied().map(BrokerId).collect(), needed }
+    }
+
+    #[test]
+    fn a_claim_needs_a_majority_while_the_pulse_goes_on() {
+        use Contact::*;
+        assert_eq!(View::new(3, &[Good]).read(1), Move::Wait);
+        assert_eq!(View::new(3, &[Good, Lost]).read(1), poll(&[3], 1));
+        assert_eq!(View::new(3, &[Good, Ended]).read(1), poll(&[3], 1));
+        assert_eq!(View::new(5, &[Good, Lost]).read(1), poll(&[3, 4, 5], 2));
+        assert_eq!(View::new(2, &[Good, Lost]).read(1), Move::Wait);
+    }
+
+    #[test]
+    fn the_last_other_broker_succeeds_a_controller_that_it_saw_end() {
+        assert_eq!(View::new(2, &[Contact::Good, Contact::Ended]).read(1), Move::Claim);
+        assert_eq!(View::new(2, &[Contact::Ended]).read(1), Move::Wait);
+    }
+
+    #[test]
+    fn a_pulse_that_has_stopped_needs_no_votes() {
+        assert_eq!(View::new(2, &[Contact::Lost]).patience(), PULSE_PATIENCE);
+        assert_eq!(View::new(3, &[Contact::Good]).patience(), PULSE_PATIENCE + TIMEOUT);
+    }
+
+    #[test]
+    fn time_without_zookeeper_does_not_count_against_the_pulse() {
+        let mut view = View::new(2, &[Contact::Lost]);
+        view.now += 10 * TIMEOUT;
+        assert_eq!(view.patience(), READING_INTERVAL + PULSE_PATIENCE);
+    }
+
+    #[test]
+    fn claims_in_a_row_come_ever_more_slowly() {
+        let mut view = View::new(2, &[Contact::Good, Contact::Ended]);
+        let rests = (0..8).map(|_| {
+            view.succession.note_claim(view.now);
+            view.patience().as_millis()
+        });
+        assert_eq!(Vec::from_iter(rests), [500, 1000, 2000, 4000, 8000, 16000, 16000, 16000]);
+    }
+}

@@ -25,9 +25,8 @@ pub async fn start<R: Runtime>(
     let Some((cluster, zookeeper)) = config.cluster.clone().zip(zookeeper) else {
         let (image, mut me, store) = admission::alone(runtime, config, endpoints).await?;
         let registration = recover(first, image, &mut me, None).await?;
-        first.control_alone(Box::new(store));
-        let registered = first.decide_one(registration).await;
-        return registered.map(drop).map_err(|refusal| io::Error::other(refusal.message));
+        let registered = first.control_alone(Box::new(store), registration).await;
+        return registered.map_err(|refusal| io::Error::other(refusal.message));
     };
     let registry = Registry::new(zookeeper);
     let Admitted { image, mut me, credentials } =

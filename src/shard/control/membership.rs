@@ -85,11 +85,9 @@ impl<R: Runtime> Shard<R> {
 
     /// Waits until every shard has metadata that counts this run of the broker in.
     pub async fn registered(&self) {
-        let is_me = |broker: &Broker| broker.run() == self.run();
-        self.control().until(|| self.image().live_brokers().any(is_me)).await;
         let control = self.control();
-        let version = self.image().version;
-        control.until(|| control.applied.get() >= version).await;
+        control.until(|| control.is_live()).await;
+        control.until_applied().await;
     }
 
     /// Waits until another process has taken this broker's id, and says so.

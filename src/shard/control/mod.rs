@@ -21,7 +21,7 @@ use tokio::sync::Notify;
 pub use membership::Joining;
 
 use super::Shard;
-use crate::controller::{Command, Outcome};
+use crate::controller::{Command, Controller, Outcome};
 use crate::ids::{MetadataVersion, ShardId};
 use crate::metadata::{ClusterImage, MetadataStore};
 use crate::refusal::Refusal;
@@ -61,9 +61,19 @@ enum Route<R: Runtime> {
 
 impl<R: Runtime> Shard<R> {
     /// Makes this broker its own controller. The shards must have recovered.
-    pub fn control_alone(self: &Rc<Self>, store: Box<dyn MetadataStore>) {
-        let control = Control::start(self, None);
-        control.set_route(Some(Route::Local(Host::new(Some(store)))));
+    pub async fn control_alone(
+        self: &Rc<Self>,
+        store: Box<dyn MetadataStore>,
+        registration: Command,
+    ) -> Result<(), Refusal> {
+        let (control, host) = (Control::start(self, None), Host::new(Some(store)));
+        let begin = |controller: &mut Controller<'_>| {
+            controller.execute(registration).map(|_| controller.take_over(self.broker_id()))
+        };
+        control.commit(&host, begin).await??;
+        control.set_route(Some(Route::Local(host)));
+        control.until_applied().await;
+        Ok(())
     }
 
     /// Has the controller decide `commands`, in one commit. On return that is durable, and in effect
@@ -102,7 +112,7 @@ impl<R: Runtime> Shard<R> {
         if let Some(Route::Local(host)) = control.set_route(None) {
             host.retire().await;
         }
-        control.until(|| control.applied.get() >= control.version()).await;
+        control.until_applied().await;
     }
 
     pub(super) fn control(&self) -> &Rc<Control<R>> {
@@ -186,6 +196,11 @@ impl<R: Runtime> Control<R> {
         while !condition() {
             self.changed.notified().await;
         }
+    }
+
+    async fn until_applied(&self) {
+        let version = self.version();
+        self.until(|| self.applied.get() >= version).await;
     }
 
     async fn within(&self, patience: Duration, condition: impl Fn() -> bool) {
