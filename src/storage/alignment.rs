@@ -33,6 +33,7 @@ impl<R: Runtime> Store<R> {
     /// Durably makes the log a prefix of the leader's, given that the two agree below `agreed`.
     /// Copies go on from the log's end, which may be anywhere from the leader's start on.
     ///
+    /// If there is nothing to do, earlier appends may still be on their way to the disk.
     /// Meanwhile the log takes no appends. The work goes on if the caller gives up on it.
     pub async fn align(
         self: &Rc<Self>,

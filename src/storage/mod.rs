@@ -42,7 +42,7 @@ mod window;
 mod writeback;
 
 pub use chunk::Records;
-pub use config::LogConfig;
+pub use config::{CompactionConfig, LogConfig};
 pub use copy::CopyError;
 pub use log::{AppendError, Appended, Log, LogObserver, LogSpec};
 pub use outline::{Origin, Outline};

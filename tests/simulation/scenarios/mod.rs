@@ -3,6 +3,7 @@
 mod admin;
 mod admission;
 mod compaction;
+mod copies;
 mod crashes;
 mod damage;
 mod directories;

@@ -34,7 +34,7 @@ fn random_operations_and_crashes_break_no_promise() {
 }
 
 /// `CORELOG_SEEDS` takes the place of `quick`.
-fn for_each_seed(quick: Range<u64>, run: fn(u64) -> u32) {
+pub fn for_each_seed(quick: Range<u64>, run: fn(u64) -> u32) {
     let seeds = std::env::var("CORELOG_SEEDS").map_or(quick, |text| {
         let number = |text: &str| text.parse().expect("CORELOG_SEEDS is like 17 or 100..200");
         match text.split_once("..") {
