@@ -29,6 +29,7 @@ mod log;
 mod outline;
 mod producers;
 mod read;
+mod recovering;
 mod recovery;
 mod retention;
 mod scan;

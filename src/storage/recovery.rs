@@ -10,14 +10,13 @@ use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use bytes::Bytes;
-
 use super::checkpoint::Checkpoint;
 use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
 use super::directory::DataDirectory;
 use super::journal::{self, Entry};
 use super::layout::{self, SegmentFile};
 use super::log::{FileEnd, Log, LogSpec, Status};
+use super::recovering::Recovering;
 use super::scan::{Rest, scan_segment};
 use super::store::{Store, StoreLimits};
 use super::summary::Summary;
@@ -43,18 +42,6 @@ struct Evidence<'a> {
 
 /// A partition's segment files, by base offset and size, in order.
 type SegmentFiles = Vec<(Offset, u64)>;
-
-struct Recovering {
-    log: Rc<Log>,
-    /// What a damaged log keeps for the next start.
-    checkpointed: Summary,
-    known_flushed: Offset,
-    damage: Option<String>,
-    /// The last segment holds something, or something else, than the checkpoint says.
-    unsettled: bool,
-    /// The journal's batches for a damaged log.
-    unapplied: Vec<u8>,
-}
 
 impl<R: Runtime> Store<R> {
     /// Recovers the logs that `claim` gives to this shard, up to a checkpoint of the new run. Also
@@ -270,39 +257,6 @@ impl<R: Runtime> Store<R> {
         log.state.borrow_mut().restore(summary);
         log.set_status(Status::Damaged);
         Ok(())
-    }
-}
-
-impl Recovering {
-    fn new(log: Rc<Log>) -> Self {
-        let checkpointed = log.state.borrow().summary.clone();
-        let known_flushed = checkpointed.end;
-        Self { log, checkpointed, known_flushed, damage: None, unsettled: false, unapplied: vec![] }
-    }
-
-    /// Without a checkpoint, the journal's latest generation is the one that counts.
-    fn learn_generation(&mut self, entry: Entry<'_>) {
-        let generation = &mut self.log.state.borrow_mut().summary.generation;
-        *generation = entry.generation.max(*generation);
-    }
-
-    fn replay(&mut self, entry: &Entry<'_>, now_ms: i64) {
-        let state = &mut *self.log.state.borrow_mut();
-        if entry.generation != state.summary.generation {
-            return;
-        }
-        for batch in batches(entry.batches) {
-            let (header, end) = (batch.header(), state.summary.end);
-            // Where the log is known to have had batches, a gap is a loss.
-            let follows = state.summary.admits(header)
-                && (header.base_offset() <= end || self.known_flushed <= end);
-            if follows && self.damage.is_none() && self.unapplied.is_empty() {
-                state.push_replayed(Bytes::copy_from_slice(batch.bytes()), now_ms);
-            } else if header.next_offset() > state.summary.end {
-                self.unapplied.extend_from_slice(batch.bytes());
-            }
-        }
-        self.known_flushed = self.known_flushed.max(entry.end);
     }
 }
 

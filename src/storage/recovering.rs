@@ -1,0 +1,56 @@
+//! One log during recovery, and what the journal adds to it.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::journal::Entry;
+use super::log::Log;
+use super::summary::Summary;
+use crate::ids::Offset;
+use crate::record::batches;
+
+pub struct Recovering {
+    pub log: Rc<Log>,
+    /// What a damaged log keeps for the next start.
+    pub checkpointed: Summary,
+    pub known_flushed: Offset,
+    pub damage: Option<String>,
+    /// The last segment holds something, or something else, than the checkpoint says.
+    pub unsettled: bool,
+    /// The journal's batches for a damaged log.
+    pub unapplied: Vec<u8>,
+}
+
+impl Recovering {
+    pub fn new(log: Rc<Log>) -> Self {
+        let checkpointed = log.state.borrow().summary.clone();
+        let known_flushed = checkpointed.end;
+        Self { log, checkpointed, known_flushed, damage: None, unsettled: false, unapplied: vec![] }
+    }
+
+    /// Without a checkpoint, the journal's latest generation is the one that counts.
+    pub fn learn_generation(&mut self, entry: Entry<'_>) {
+        let generation = &mut self.log.state.borrow_mut().summary.generation;
+        *generation = entry.generation.max(*generation);
+    }
+
+    pub fn replay(&mut self, entry: &Entry<'_>, now_ms: i64) {
+        let state = &mut *self.log.state.borrow_mut();
+        if entry.generation != state.summary.generation {
+            return;
+        }
+        for batch in batches(entry.batches) {
+            let (header, end) = (batch.header(), state.summary.end);
+            // Where the log is known to have had batches, a gap is a loss.
+            let follows = state.summary.admits(header)
+                && (header.base_offset() <= end || self.known_flushed <= end);
+            if follows && self.damage.is_none() && self.unapplied.is_empty() {
+                state.push_replayed(Bytes::copy_from_slice(batch.bytes()), now_ms);
+            } else if header.next_offset() > state.summary.end {
+                self.unapplied.extend_from_slice(batch.bytes());
+            }
+        }
+        self.known_flushed = self.known_flushed.max(entry.end);
+    }
+}
