@@ -13,7 +13,7 @@ from harness import ROOT, TARGET, Broker, corelog, run, wait_until
 from wire import EARLIEST, Connection, batch, records
 
 ARCHIVES = ROOT / "tests/data"
-FORMATS = [1]
+FORMATS = [1, 2]
 # Nothing may expire, however old an archive is.
 SETTINGS = {
     "log.retention.ms": -1,
