@@ -173,7 +173,7 @@ pub(super) static SETTINGS: &[Setting] = &[
          A single node refuses more than 1."),
     broker(&["broker.session.timeout.ms"], int(500), Some("2500"),
         "The silence after which a broker or the controller is given up."),
-    broker(&["replica.lag.time.max.ms"], Long(1), Some("5000"),
+    broker(&["replica.lag.time.max.ms"], Long(1), Some("4000"),
         "How long a follower may lag before it leaves the in-sync replicas."),
     broker(&["auto.leader.rebalance.enable"], Bool, Some("true"),
         "Whether a partition goes back to its preferred leader once that is in sync."),

@@ -8,6 +8,9 @@ use crate::ids::{BrokerId, BrokerRun, LeaderEpoch, Offset, PartitionId};
 use crate::metadata::{BrokerIds, PartitionState, Proposal};
 use crate::peer::Progress;
 
+/// A controller that can be reached decides a proposal much sooner.
+const PROPOSAL_PATIENCE: Duration = Duration::from_millis(500);
+
 pub struct Leader {
     pub epoch: LeaderEpoch,
     /// One for each of the other replicas.
@@ -21,6 +24,8 @@ pub struct Leader {
     min_in_sync: usize,
     /// It may take effect at any time until the recorded version changes, and never after.
     pending: Option<Box<Proposal>>,
+    /// For how long a proposal has been pending while a follower held the watermark up.
+    stuck: Duration,
 }
 
 impl Leader {
@@ -34,6 +39,7 @@ impl Leader {
             in_sync: BrokerIds::new(),
             min_in_sync: 0,
             pending: None,
+            stuck: Duration::ZERO,
         };
         leader.update(state);
         leader
@@ -41,7 +47,9 @@ impl Leader {
 
     /// Takes a later state of the same epoch.
     pub fn update(&mut self, state: &PartitionState) {
-        self.pending.take_if(|proposal| proposal.version != state.version);
+        if state.version != self.version {
+            (self.pending, self.stuck) = (None, Duration::ZERO);
+        }
         (self.version, self.min_in_sync) = (state.version, state.min_in_sync.into());
         self.in_sync.clone_from(&state.in_sync);
         self.feeds.retain(|feed| state.replicas.contains(&feed.follower));
@@ -56,6 +64,12 @@ impl Leader {
     /// that is committed.
     pub fn is_frozen(&self) -> bool {
         self.in_sync.len() < self.min_in_sync
+    }
+
+    /// Whether it reaches neither a follower nor a controller that would let it go on without.
+    /// It has then most likely been replaced, and clients had better ask again who leads.
+    pub fn is_stranded(&self) -> bool {
+        self.stuck >= PROPOSAL_PATIENCE
     }
 
     /// How far the watermark may rise, given what the leader itself has flushed.
@@ -107,6 +121,8 @@ impl Leader {
             }
             is_busy |= (is_in_sync || feed.is_connected()) && !feed.come_to_rest(marks, log_end);
         }
+        let is_stuck = self.pending.is_some() && !laggards.is_empty();
+        self.stuck = if is_stuck { self.stuck + elapsed } else { Duration::ZERO };
         self.propose(marks.watermark, laggards);
         is_busy || self.pending.is_some()
     }

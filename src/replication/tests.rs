@@ -99,6 +99,19 @@ fn watermark_waits_for_a_laggard_until_its_leaving_is_recorded() {
 }
 
 #[test]
+fn a_leader_is_stranded_while_neither_a_laggard_nor_the_controller_answers() {
+    let mut leader = leader(&[1, 2]);
+    let mut stranded_after = |ticks| {
+        (0..ticks).for_each(|_| _ = leader.tick(SECOND, MAX_LAG, marks(100), Offset(150)));
+        leader.is_stranded()
+    };
+    assert_eq!((stranded_after(4), stranded_after(1)), (false, true));
+    hear(&mut leader, 2, 150, 100);
+    leader.tick(SECOND, MAX_LAG, marks(150), Offset(150));
+    assert!(leader.proposal().is_some() && !leader.is_stranded());
+}
+
+#[test]
 fn a_follower_that_keeps_pace_without_ever_reaching_the_end_stays() {
     let mut leader = leader(&[1, 2, 3]);
     for end in (110..300).step_by(10) {

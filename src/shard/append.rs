@@ -79,7 +79,8 @@ impl<R: Runtime> Shard<R> {
             let outcome = self.partition(partition).map_err(unavailable).and_then(|partition| {
                 let (log, bytes) = (&partition.log, batch.len());
                 let not_leader = || unavailable(ResponseError::NotLeaderOrFollower);
-                let epoch = partition.leads_in().ok_or_else(not_leader)?;
+                let can_answer = deadline.is_none() || !partition.is_stranded();
+                let epoch = partition.leads_in().filter(|_| can_answer).ok_or_else(not_leader)?;
                 let appended = (partition.append(batch, epoch, now_ms))
                     .map_err(|cause| self.refusal(cause, log.id()))?;
                 let (end, observer) = (appended.end, pending.clone());

@@ -15,6 +15,8 @@ use crate::runtime::Runtime;
 
 /// How long a silent address may hold up a host's next one.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// TCP retransmits ever more rarely, so after a long cut a new connection is up minutes sooner.
+const LONGEST_RETRANSMISSION: Duration = Duration::from_secs(10);
 
 pub async fn connect(runtime: &Linux, host: &str, port: u16) -> io::Result<TcpStream> {
     let addresses = resolve(host, port).await?;
@@ -71,6 +73,7 @@ async fn connect_to(address: SocketAddr) -> io::Result<Socket> {
         SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
         return Err(ErrorKind::ConnectionRefused.into());
     }
+    SockRef::from(&socket).set_tcp_user_timeout(Some(LONGEST_RETRANSMISSION))?;
     Socket::new(socket, None)
 }
 

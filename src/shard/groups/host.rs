@@ -7,10 +7,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
-use kafka_protocol::ResponseError::{
-    self, CoordinatorLoadInProgress, CoordinatorNotAvailable, NotEnoughReplicasAfterAppend,
-    RequestTimedOut,
-};
+use kafka_protocol::ResponseError::{self, CoordinatorLoadInProgress, CoordinatorNotAvailable};
 use tokio::sync::{Notify, oneshot};
 
 use super::Asked;
@@ -221,15 +218,13 @@ struct Held<R: Runtime, T> {
 type Replies<T> = (Reply<T>, T, Vec<Answer>);
 
 impl<R: Runtime, T> CommitObserver for Held<R, T> {
-    fn failed(&self, _: usize, error: ResponseError) {
+    fn failed(&self, _: usize, _: ResponseError) {
         let Some((reply, ..)) = self.replies.take() else { return };
-        match error {
-            // The records stay in the log, so the coordinator's state still matches it.
-            NotEnoughReplicasAfterAppend | RequestTimedOut => {
-                _ = reply.send(Err(CoordinatorNotAvailable))
-            }
-            _ => self.host.discard(),
+        if !self.host.is_in_office() {
+            return self.host.discard();
         }
+        // Only followers are late. The records stay in the log, so the state still matches it.
+        let _ = reply.send(Err(CoordinatorNotAvailable));
     }
 }
 

@@ -3,7 +3,9 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use kafka_protocol::ResponseError::{NotEnoughReplicasAfterAppend, RequestTimedOut};
+use kafka_protocol::ResponseError::{
+    NotEnoughReplicasAfterAppend, NotLeaderOrFollower, RequestTimedOut,
+};
 
 use super::Role;
 use super::agenda::{TICK, Tick};
@@ -88,6 +90,10 @@ impl<R: Runtime> Partition<R> {
         self.leading(|leading| leading.leader.is_frozen()) == Some(true)
     }
 
+    pub fn is_stranded(&self) -> bool {
+        self.leading(|leading| leading.leader.is_stranded()) == Some(true)
+    }
+
     /// Whether the watermark is as high as any that a client may have seen.
     pub fn knows_the_end(&self) -> bool {
         self.leading(|leading| leading.leader.knows_the_end(self.high_watermark())) == Some(true)
@@ -156,7 +162,10 @@ impl<R: Runtime> Partition<R> {
             leading.leader.tick(TICK, max_lag, marks, self.log.end_offset())
         });
         self.queue_feeds(Feed::has_step);
-        self.give_up_on_commits(now, RequestTimedOut);
+        match self.is_stranded() {
+            true => self.give_up_on_commits(Tick::NEVER, NotLeaderOrFollower),
+            false => self.give_up_on_commits(now, RequestTimedOut),
+        }
         is_busy == Some(true)
     }
 
