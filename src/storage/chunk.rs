@@ -43,6 +43,8 @@ impl Chunk {
                 taken += header.size();
                 next = header.next_offset();
             } else {
+                // A reader whose `until` lies in a gap must get there.
+                let next = if header.base_offset() >= until { until } else { next };
                 return (self.bytes.slice(skipped..skipped + taken), next);
             }
         }

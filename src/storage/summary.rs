@@ -159,7 +159,9 @@ impl Summary {
     /// `base` is that of the epoch's first batch here.
     fn begin_epoch(&mut self, epoch: LeaderEpoch, base: Offset) {
         let holes = &mut self.holes;
-        let begun = holes.coming_epochs.partition_point(|it| it.0 <= epoch && it.1 <= base);
+        let has_begun =
+            |&(coming, first): &(_, _)| first < base || (coming, first) == (epoch, base);
+        let begun = holes.coming_epochs.partition_point(|it| it.0 <= epoch && has_begun(it));
         self.epochs.extend(holes.coming_epochs.drain(..begun));
         if self.epochs.last().is_none_or(|it| it.0 != epoch) {
             // Too late a start would let a follower keep batches that diverge.

@@ -265,6 +265,17 @@ impl LogCopy {
 
     /// The batches from the log's start to its end.
     pub async fn contents(self: &Rc<Self>) -> Vec<Bytes> {
+        loop {
+            let purged_below = self.log.purged_below();
+            let all = self.read_through().await;
+            // Else it may have read a value, and come too late for its tombstone.
+            if self.log.purged_below() == purged_below {
+                return all;
+            }
+        }
+    }
+
+    async fn read_through(self: &Rc<Self>) -> Vec<Bytes> {
         let (mut from, end, mut all) = (Offset(0), self.log.end_offset(), Vec::new());
         while from.max(self.log.start_offset()) < end {
             let max_bytes = self.machine.world.scale(1 << 10..=1 << 20);
