@@ -76,6 +76,11 @@ impl<'a, R: Runtime> Holdings<'a, R> {
         identity::check(&self.config.log_dirs, &self.identities, cluster, broker)
     }
 
+    /// Must precede any write in today's format that comes before [`Self::stamp`].
+    pub async fn upgrade(&self) -> io::Result<()> {
+        identity::upgrade(self.runtime, &self.config.log_dirs, &mut self.identities.clone()).await
+    }
+
     pub async fn stamp(
         &self,
         cluster: ClusterId,

@@ -44,6 +44,7 @@ pub async fn alone<R: Runtime>(
             (&*config.log_dirs[0], ClusterImage::new(cluster, id, config.settings.clone()))
         }
     };
+    holdings.upgrade().await?;
     // The metadata comes first, since a directory with only an identity would seem to have lost it.
     let store = LocalStore::create(runtime.clone(), home, &image).await?;
     let directories = holdings.stamp(image.cluster_id, id).await?;
