@@ -224,7 +224,10 @@ pub fn produce_request<'a>(
             .with_topic_id(topic.id)
             .with_partition_data(vec![data.with_records(Some(batch.clone()))])
     });
-    ProduceRequest::default().with_acks(-1).with_topic_data(topics.collect())
+    ProduceRequest::default()
+        .with_acks(-1)
+        .with_timeout_ms(30_000)
+        .with_topic_data(topics.collect())
 }
 
 pub fn fetch_topic(topic: &TopicKey, index: usize, offset: i64, max_bytes: usize) -> FetchTopic {

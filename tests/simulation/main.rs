@@ -2,13 +2,15 @@
 //! tasks, the latency of I/O, when the broker crashes and what a power cut leaves.
 //!
 //! [`machine`] is the hardware, [`broker`] runs corelog on it, [`client`] speaks to that, and
-//! [`model`] judges the answers. [`scenarios`] holds the tests.
+//! [`model`] judges the answers. [`cluster`] does the same for several brokers. [`scenarios`] holds
+//! the tests.
 //!
-//! `CORELOG_SEEDS=17` or `CORELOG_SEEDS=1000..4000` gives the random scenario other seeds:
+//! `CORELOG_SEEDS=17` or `CORELOG_SEEDS=1000..4000` gives the random scenarios other seeds:
 //! `CORELOG_SEEDS=17 cargo test --test simulation random_operations`.
 
 mod broker;
 mod client;
+mod cluster;
 mod group_client;
 mod machine;
 mod model;

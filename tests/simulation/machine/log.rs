@@ -1,15 +1,24 @@
 //! Keeps what the brokers of this thread's simulation log, for tests to search and failures to print.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::sync::Once;
+use std::time::Duration;
 
 thread_local! {
     static LINES: RefCell<String> = RefCell::default();
+    /// The time, and the number of the process that is running.
+    static SPEAKER: Cell<(Duration, usize)> = Cell::default();
 }
 
-pub fn append(text: &str) {
-    LINES.with_borrow_mut(|lines| lines.push_str(text));
+pub fn set_speaker(elapsed: Duration, process: usize) {
+    SPEAKER.set((elapsed, process));
+}
+
+pub fn append(line: &str) {
+    let (elapsed, process) = SPEAKER.get();
+    let prefix = format!("{:.6} [{process}] ", elapsed.as_secs_f64());
+    LINES.with_borrow_mut(|lines| lines.extend([&prefix, line]));
 }
 
 /// Whether one line has all of `parts`.

@@ -48,8 +48,7 @@ struct End {
 }
 
 impl Network {
-    /// Switches a host on if need be, and makes it the home of `process`.
-    pub fn boot(&self, host: &str, process: Process) {
+    pub(super) fn boot(&self, host: &str, process: Process) {
         self.change(host, |host| (host.process, host.is_off) = (Some(process), false));
     }
 
@@ -57,8 +56,10 @@ impl Network {
         self.change(host, |host| host.listener = Some((port, Rc::new(accept))));
     }
 
-    pub fn stop_listening(&self, host: &str) {
+    /// Closes the host's sockets, as the end of its process does.
+    pub fn close_all(&self, host: &str) {
         self.change(host, |host| host.listener = None);
+        self.ends_at(host).iter().for_each(|end| end.socket.close());
     }
 
     /// The host falls silent. Those connected to it find out only by sending once it is back.
@@ -80,9 +81,7 @@ impl Network {
 
     /// Breaks about half of a host's connections. Their other ends find out as soon as they can.
     pub fn reset(&self, world: &World, host: &str) {
-        let ends = self.ends.borrow();
-        let ends = ends.iter().filter_map(Weak::upgrade).filter(|end| end.host == host);
-        ends.filter(|_| world.one_in(2)).for_each(|end| end.socket.reset());
+        self.ends_at(host).iter().filter(|_| world.one_in(2)).for_each(|end| end.socket.reset());
     }
 
     pub(super) fn host_of(&self, process: Process) -> String {
@@ -98,6 +97,10 @@ impl Network {
     fn change(&self, host: &str, change: impl FnOnce(&mut Host)) {
         change(self.hosts.borrow_mut().entry(host.into()).or_default());
         self.changed.notify_waiters();
+    }
+
+    fn ends_at(&self, host: &str) -> Vec<Rc<End>> {
+        self.ends.borrow().iter().filter_map(Weak::upgrade).filter(|end| end.host == host).collect()
     }
 
     fn power_cuts(&self, host: &str) -> usize {

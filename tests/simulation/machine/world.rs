@@ -47,7 +47,7 @@ pub struct World {
     history: RefCell<crc32fast::Hasher>,
 }
 
-type Watcher = Box<dyn Fn(Process)>;
+type Watcher = Box<dyn Fn()>;
 
 struct Task {
     process: Process,
@@ -128,17 +128,18 @@ impl World {
             self.tasks.borrow_mut()[id] = Some(task);
             return held.push(id);
         }
+        log::set_speaker(self.elapsed.get(), process.0);
         self.witness(&id.to_le_bytes());
         task.alarm.rung.store(false, Ordering::Relaxed);
         let waker = Waker::from(task.alarm.clone());
         if task.future.poll(&mut Context::from_waker(&waker)).is_pending() {
             self.tasks.borrow_mut()[id] = Some(task);
         }
-        self.watcher.borrow().iter().for_each(|watcher| watcher(process));
+        self.watcher.borrow().iter().for_each(|watcher| watcher());
     }
 
-    /// Has `watcher` called after every step, with the process that took it.
-    pub fn watch(&self, watcher: impl Fn(Process) + 'static) {
+    /// Has `watcher` called after every step.
+    pub fn watch(&self, watcher: impl Fn() + 'static) {
         self.watcher.replace(Some(Box::new(watcher)));
     }
 
@@ -149,12 +150,18 @@ impl World {
 
     /// Adds a line to the log that a failure prints.
     pub fn note(&self, event: impl Display) {
-        log::append(&format!("{:.6?}: {event}\n", self.elapsed.get()));
+        log::append(&format!("{event}\n"));
     }
 
     pub fn new_process(&self) -> Process {
         self.processes.update(|count| count + 1);
         Process(self.processes.get())
+    }
+
+    /// Switches a host on if need be, and makes it the home of `process`.
+    pub fn boot(&self, host: &str, process: Process) {
+        self.note(format_args!("process [{}] runs on {host}", process.0));
+        self.network.boot(host, process);
     }
 
     /// Starts a task now. The returned future waits for its result, and can be dropped.

@@ -147,6 +147,17 @@ impl Ensemble {
         })
     }
 
+    /// Rises with every change to the nodes.
+    pub fn revision(&self) -> usize {
+        self.history.borrow().len()
+    }
+
+    /// As [`Self::image`], but reads only what `image` lacks. `None` if it lacks nothing.
+    pub fn image_after(&self, image: &ClusterImage) -> Option<ClusterImage> {
+        let registry = Registry::new(Rc::new(Frozen(self.newest())));
+        futures_lite::future::block_on(registry.catch_up(image)).unwrap()
+    }
+
     fn newest(&self) -> Znodes {
         self.history.borrow().last().expect("there is a first state").1.clone()
     }

@@ -46,13 +46,13 @@ impl Host {
 
     fn kill(&self) {
         self.world.kill(self.process.get());
-        self.world.network.stop_listening(self.name);
+        self.world.network.close_all(self.name);
     }
 
     fn boot(&self) -> (Machine, Vec<Endpoint>) {
         self.kill();
         self.process.set(self.world.new_process());
-        self.world.network.boot(self.name, self.process.get());
+        self.world.boot(self.name, self.process.get());
         let (world, disk, process) = (self.world.clone(), self.disk.clone(), self.process.get());
         let endpoint =
             Endpoint { listener: "PLAINTEXT".into(), host: self.name.into(), port: PORT };

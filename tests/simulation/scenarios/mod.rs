@@ -2,6 +2,7 @@
 
 mod admin;
 mod admission;
+mod cluster;
 mod compaction;
 mod copies;
 mod crashes;

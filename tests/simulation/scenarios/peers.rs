@@ -35,7 +35,7 @@ fn with_pair(test: impl AsyncFn(&mut Pair) + Copy + 'static) {
         simulate(seed, async move |world| {
             let [near, far] = [NEAR, FAR].map(|host| {
                 let process = world.new_process();
-                world.network.boot(host, process);
+                world.boot(host, process);
                 Machine { world: world.clone(), disk: Rc::default(), process }
             });
             let (accept, accepted) = mpsc::unbounded_channel();
@@ -175,7 +175,7 @@ fn another_kind_of_server_is_recognised() {
 fn a_dead_process_refuses_and_a_frozen_one_or_a_dead_host_is_silent() {
     with_pair(async |pair| {
         assert!(matches!(dial(&pair.near).await, Err(PeerError::TimedOut)));
-        pair.world.network.stop_listening(FAR);
+        pair.world.network.close_all(FAR);
         assert!(dial(&pair.near).await.is_err_and(|it| it.is_refused() && it.is_routine()));
         pair.world.network.cut_power(FAR);
         assert!(matches!(dial(&pair.near).await, Err(PeerError::TimedOut)));
@@ -191,7 +191,7 @@ fn a_connection_to_a_host_without_power_ends_only_when_the_host_is_back() {
         near.send(message(1, 1));
         let too_early = async {
             world.sleep(Duration::from_secs(10)).await;
-            world.network.boot(FAR, pair.far.process);
+            world.boot(FAR, pair.far.process);
             std::future::pending().await
         };
         let began = world.now();

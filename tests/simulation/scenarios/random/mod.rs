@@ -10,7 +10,7 @@ mod shrinking;
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
-use std::panic::catch_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -34,7 +34,7 @@ fn random_operations_and_crashes_break_no_promise() {
 }
 
 /// `CORELOG_SEEDS` takes the place of `quick`.
-pub fn for_each_seed(quick: Range<u64>, run: fn(u64) -> u32) {
+pub fn for_each_seed(quick: Range<u64>, run: impl Fn(u64) -> u32) {
     let seeds = std::env::var("CORELOG_SEEDS").map_or(quick, |text| {
         let number = |text: &str| text.parse().expect("CORELOG_SEEDS is like 17 or 100..200");
         match text.split_once("..") {
@@ -42,7 +42,8 @@ pub fn for_each_seed(quick: Range<u64>, run: fn(u64) -> u32) {
             None => number(&text)..number(&text) + 1,
         }
     });
-    let failed: Vec<_> = seeds.filter(|&seed| catch_unwind(|| run(seed)).is_err()).collect();
+    let fails = |&seed: &u64| catch_unwind(AssertUnwindSafe(|| run(seed))).is_err();
+    let failed: Vec<_> = seeds.filter(fails).collect();
     assert!(failed.is_empty(), "these seeds failed, and CORELOG_SEEDS repeats one: {failed:?}");
 }
 

@@ -1,0 +1,188 @@
+//! Leaders die, freeze and stop, and replicas run short.
+
+use std::time::Duration;
+
+use corelog::ids::BrokerId;
+use kafka_protocol::ResponseError::{NotEnoughReplicas, NotEnoughReplicasAfterAppend};
+
+use super::fixture::{Fixture, new_producer, with_three};
+use crate::client::{Failure, LATEST};
+use crate::cluster::{Caller, Ledger};
+
+/// Strikes each broker in turn, the controller too. Every partition must get a leader that serves.
+async fn fails_over_within(fixture: &mut Fixture, limit: Duration, freezes: bool) {
+    let (cluster, world) = (fixture.cluster.clone(), fixture.world.clone());
+    let create = async |it: &mut Caller| it.create_topic("wide", (3, 3), &[]).await;
+    let wide = fixture.caller.insist("a creation", create).await.unwrap();
+    let mut victims = cluster.ids();
+    victims.sort_by_key(|&id| id == cluster.image().controller);
+    for victim in victims {
+        let broker = cluster.broker(victim);
+        let has_leaders = || {
+            cluster
+                .image()
+                .topics()
+                .flat_map(|it| it.partitions.clone())
+                .all(|it| it.leader == it.replicas[0])
+        };
+        cluster.until("the preferred leaders lead", has_leaders).await;
+        fixture.write(1).await;
+        let began = world.now();
+        if freezes {
+            broker.freeze()
+        } else {
+            broker.kill()
+        }
+        for ledger in Ledger::all(&cluster, &wide).iter().chain([&fixture.ledger]) {
+            let has_moved =
+                || ![victim, BrokerId::NOBODY].contains(&cluster.state(ledger.id).leader);
+            cluster.until("there is another leader", has_moved).await;
+            let leader = cluster.state(ledger.id).leader;
+            let end = async |it: &mut Caller| {
+                it.ask(leader, async |it| it.find(&ledger.topic, ledger.index(), LATEST).await)
+                    .await
+            };
+            fixture.caller.insist("a lookup", end).await.unwrap();
+        }
+        let took = world.now() - began;
+        assert!(took <= limit, "the failover from broker {victim} took {took:?}");
+        if freezes {
+            broker.thaw()
+        } else {
+            fixture.start(victim).await
+        }
+        cluster.until_whole().await;
+    }
+}
+
+#[test]
+fn a_killed_brokers_partitions_have_leaders_within_a_second() {
+    with_three(&[], async |it| fails_over_within(it, Duration::from_secs(1), false).await);
+}
+
+#[test]
+fn a_frozen_brokers_partitions_have_leaders_within_four_seconds() {
+    with_three(&[], async |it| fails_over_within(it, Duration::from_secs(4), true).await);
+}
+
+#[test]
+fn commits_fail_over_with_their_partition() {
+    with_three(&[], async |fixture| {
+        for id in fixture.cluster.ids() {
+            fixture.commit().await;
+            fixture.broker(id).cut_power();
+            fixture.check_commit().await;
+            fixture.start(id).await;
+            fixture.cluster.until_whole().await;
+        }
+    });
+}
+
+#[test]
+fn a_stopping_leader_hands_over_and_gets_its_partition_back() {
+    with_three(&[], async |fixture| {
+        let (preferred, epoch) = (fixture.state().replicas[0], fixture.state().leader_epoch);
+        fixture.broker(preferred).stop().await.unwrap();
+        let state = fixture.state();
+        assert!(state.in_sync.contains(&state.leader) && !state.in_sync.contains(&preferred));
+        assert_eq!(state.leader_epoch.0, epoch.0 + 1, "there was a time without a leader");
+        fixture.write(3).await;
+        fixture.start(preferred).await;
+        fixture.cluster.until("it leads again", || fixture.state().leader == preferred).await;
+    });
+}
+
+#[test]
+fn too_few_replicas_refuse_writes_and_commit_nothing() {
+    with_three(&[], async |fixture| {
+        let [leader, first, second] = fixture.roles();
+        fixture.lose(first).await;
+        fixture.write(1).await;
+        let end = fixture.ledger.end();
+
+        fixture.broker(second).freeze();
+        fixture.caller.patience = Duration::from_secs(20);
+        assert_eq!(
+            fixture.write_to(leader).await,
+            Err(Failure::Refused(NotEnoughReplicasAfterAppend))
+        );
+        fixture.idle(1).await;
+        assert_eq!(fixture.write_to(leader).await, Err(Failure::Refused(NotEnoughReplicas)));
+        fixture.caller.patience = Duration::from_secs(1);
+        fixture.audit().await;
+        assert_eq!((fixture.ledger.end(), &fixture.state().eligible[..]), (end, &[second][..]));
+        fixture.broker(second).thaw();
+    });
+}
+
+#[test]
+fn the_last_of_three_to_die_returns_first_and_empty() {
+    with_three(&[], async |fixture| {
+        let [last, first, second] = fixture.roles();
+        fixture.lose(first).await;
+        fixture.write(3).await;
+        fixture.lose(second).await;
+        fixture.broker(last).cut_power();
+        fixture.broker(last).wipe();
+
+        for id in [last, first] {
+            fixture.start(id).await;
+            fixture.idle(5).await;
+            assert_eq!(fixture.state().leader, BrokerId::NOBODY);
+        }
+        fixture.start(second).await;
+        fixture.audit().await;
+    });
+}
+
+/// Leaves only a replica that lacks records running. Returns it, its end, and the one that has all.
+async fn strand_a_laggard(fixture: &mut Fixture) -> (BrokerId, i64, BrokerId) {
+    let ([leader, laggard, other], end) = (fixture.roles(), fixture.ledger.end());
+    fixture.lose(laggard).await;
+    fixture.write(3).await;
+    fixture.lose(other).await;
+    fixture.broker(leader).kill();
+    fixture.start(laggard).await;
+    fixture.idle(10).await;
+    (laggard, end, leader)
+}
+
+#[test]
+fn a_replica_that_lacks_records_does_not_lead() {
+    with_three(&[], async |fixture| {
+        let (.., complete) = strand_a_laggard(fixture).await;
+        assert_eq!(fixture.state().leader, BrokerId::NOBODY);
+        fixture.start(complete).await;
+        fixture.audit().await;
+    });
+}
+
+#[test]
+fn after_an_unclean_election_the_others_drop_what_the_leader_lacks() {
+    with_three(&[("unclean.leader.election.enable", "true")], async |fixture| {
+        fixture.cluster.referee.allows_loss.set(true);
+        let (laggard, end, _) = strand_a_laggard(fixture).await;
+        assert_eq!(fixture.state().leader, laggard);
+        fixture.cluster.start_all().await;
+        fixture.cluster.until_whole().await;
+        fixture.ledger.forget_from(end);
+        fixture.audit().await;
+        assert_eq!(fixture.ledger.end(), end);
+        fixture.producer = new_producer(&mut fixture.caller, &fixture.ledger).await;
+    });
+}
+
+#[test]
+fn deleted_records_stay_deleted_when_the_power_fails_and_a_follower_takes_over() {
+    with_three(&[], async |fixture| {
+        fixture.write(10).await;
+        let ([leader, first, second], ledger) = (fixture.roles(), fixture.ledger.clone());
+        let start = ledger.end() - 3;
+        ledger.delete_records(&mut fixture.caller, start).await.unwrap();
+        fixture.cluster.brokers.iter().for_each(|broker| broker.cut_power());
+        fixture.start(first).await;
+        fixture.start(second).await;
+        let found = fixture.caller.insist("a lookup", async |it| ledger.check_ends(it).await).await;
+        assert!(found == Ok(start) && fixture.state().leader != leader, "{found:?}");
+    });
+}

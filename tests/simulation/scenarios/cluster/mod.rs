@@ -1,0 +1,8 @@
+//! The tests of a cluster. [`random`] looks for faults; the others each bring about one situation.
+
+mod catching_up;
+mod control;
+mod failover;
+mod fixture;
+mod growth;
+mod random;
