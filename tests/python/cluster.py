@@ -241,7 +241,8 @@ class Cluster:
         wait_until(lambda: all(map(int.__gt__, self.ends(topic), before)), f"writes to {topic}")
 
     def write(self, topic, values):
-        self.tool("produce", "--topic", topic, input="".join(f"{it}\n" for it in values))
+        lines = "".join(f"key\t{value}\n" for value in values)
+        self.tool("produce", "--topic", topic, "--property", "parse.key=true", input=lines)
 
     def read(self, topic, *flags):
         """The topic's values, as kcat reads them."""
