@@ -17,7 +17,8 @@ use std::time::{Duration, Instant};
 use futures_lite::FutureExt;
 use futures_util::future::join_all;
 use kafka_protocol::ResponseError::{
-    KafkaStorageError, NotLeaderOrFollower, UnknownTopicId, UnknownTopicOrPartition,
+    CoordinatorLoadInProgress, KafkaStorageError, NotLeaderOrFollower, UnknownTopicId,
+    UnknownTopicOrPartition,
 };
 
 use crate::broker::{Broker, DATA, MORE_DATA};
@@ -244,6 +245,10 @@ fn excused<T>(outcome: Outcome<T>, client: &Client, topic: Option<&Topic>) -> Op
         Failure::Closed => client.troubles.ended.get(),
         Failure::Refused(NotLeaderOrFollower) => client.troubles.stopping.get(),
         Failure::Refused(KafkaStorageError) => client.troubles.writes_fail.get(),
+        // What a producer is told when no ids can be reserved.
+        Failure::Refused(CoordinatorLoadInProgress) => {
+            topic.is_none() && (client.troubles.stopping.get() || client.troubles.writes_fail.get())
+        }
         Failure::Refused(UnknownTopicOrPartition | UnknownTopicId) => {
             topic.is_some_and(|topic| topic.doomed.get())
         }
