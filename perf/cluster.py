@@ -52,7 +52,7 @@ class Row:
         verdict = goal and ("met" if self.is_met() else "missed")
         spread = f"{min(self.values):,.0f} to {max(self.values):,.0f}" * (len(self.values) > 1)
         median = statistics.median(self.values)
-        return f"| {self.name} | {median:,.0f} | {spread} | {goal} | {verdict} |"
+        return f"| {self.name} | {median:,.{int(self.least is not None)}f} | {spread} | {goal} | {verdict} |"
 
 
 @contextmanager

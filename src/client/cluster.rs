@@ -18,6 +18,8 @@ use crate::ids::BrokerId;
 const METADATA_LAG: Duration = Duration::from_secs(2);
 /// How long the broker that gives the metadata is trusted, even if what it says does not work.
 const MIN_TRUST: Duration = Duration::from_millis(500);
+/// The head start that the others then get in the race to replace it.
+const HEAD_START: Duration = Duration::from_millis(100);
 
 /// Each method makes one attempt unless it says otherwise; [`Cluster::retry`] repeats them.
 pub struct Cluster {
@@ -31,6 +33,8 @@ struct Known {
     /// For requests that any broker can answer. It is apart from the others, so that these never
     /// queue behind a waiting fetch. With it goes the time at which it was opened.
     any: Option<(Connection, Instant)>,
+    /// Where the last such connection led, if it was given up for its metadata.
+    doubted: Option<Address>,
 }
 
 impl Cluster {
@@ -57,8 +61,10 @@ impl Cluster {
     /// Lets another broker give the next metadata. One that is cut off from its cluster would
     /// name the same leaders for ever.
     pub(super) fn doubt_metadata(&self) {
-        if self.roster.addresses().len() > 1 {
-            self.known().any.take_if(|(_, since)| since.elapsed() >= MIN_TRUST);
+        let (has_choice, mut known) = (self.roster.addresses().len() > 1, self.known());
+        let is_due = |since: &Instant| since.elapsed() >= MIN_TRUST;
+        if let Some((any, _)) = known.any.take_if(|(_, since)| has_choice && is_due(since)) {
+            known.doubted = Some(any.dialect().address().clone());
         }
     }
 
@@ -135,9 +141,14 @@ impl Cluster {
         if let Some(connection) = usable(self.known().any.as_ref().map(|(any, _)| any)) {
             return Ok(connection);
         }
-        let addresses = self.roster.addresses();
-        let mut attempts: FuturesUnordered<_> =
-            addresses.iter().map(|address| self.open(address)).collect();
+        let (addresses, doubted) = (self.roster.addresses(), self.known().doubted.take());
+        let attempt = async |address| {
+            if doubted.as_ref() == Some(&address) {
+                sleep(HEAD_START).await;
+            }
+            self.open(&address).await
+        };
+        let mut attempts: FuturesUnordered<_> = addresses.into_iter().map(attempt).collect();
         let mut failure = Error::from(ResponseError::BrokerNotAvailable);
         while let Some(attempt) = attempts.next().await {
             match attempt {

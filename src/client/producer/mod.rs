@@ -296,13 +296,18 @@ impl<'a> Producer<'a> {
         }));
     }
 
-    fn adopt(&mut self, topic: Topic) -> Result<()> {
+    fn adopt(&mut self, mut topic: Topic) -> Result<()> {
         if topic.id.zip(self.topic.id).is_some_and(|(new, old)| new != old) {
             let message = "the topic was deleted and created anew".into();
             return Err(Error::refused(ResponseError::UnknownTopicId, message));
         }
-        // Fewer partitions are the view of a broker that lags behind.
+        // Fewer partitions or an earlier epoch are the view of a broker that lags behind.
         if topic.partitions.len() >= self.queues.len() {
+            for (new, old) in topic.partitions.iter_mut().zip(&self.topic.partitions) {
+                if topic.id.is_some() && new.leader_epoch < old.leader_epoch {
+                    new.clone_from(old);
+                }
+            }
             self.topic = topic;
             self.add_queues();
         }

@@ -109,7 +109,8 @@ async fn verify(
 ) -> Result<Report> {
     // Apart, so that no write queues behind a fetch that waits.
     let writing = Cluster::connect(options.clone()).await?;
-    let reading = Arc::new(Cluster::connect(options).await?);
+    let retry_backoff = Options::default().retry_backoff;
+    let reading = Arc::new(Cluster::connect(Options { retry_backoff, ..options }).await?);
     let ledger = RefCell::new(Ledger::new(layout.topic.partitions.len()));
     let (stamp, ending, began) =
         (Stamp::new(args.record_size as usize), SetOnce::new(), Instant::now());

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::ledger::{Ledger, Sighting, Stamp};
 use crate::cli::bench::topic::Layout;
@@ -19,7 +19,11 @@ use crate::client::consumer::{
 use crate::client::{Cluster, Isolation, OffsetQuery};
 use crate::ids::Offset;
 
-/// Notes each record as soon as the cluster shows it.
+/// Every fetch lists all of its leader's partitions. Without a pause for each, thousands of them
+/// would keep the brokers and the writer busy, and lengthen the silences that are being timed.
+const PAUSE_PER_PARTITION: Duration = Duration::from_micros(20);
+
+/// Notes each record soon after the cluster shows it.
 pub async fn along(
     cluster: &Arc<Cluster>,
     layout: &Layout,
@@ -34,6 +38,7 @@ pub async fn along(
                 note(&fetched, stamp, &mut account.seen)?;
             }
         }
+        sleep(PAUSE_PER_PARTITION * layout.ends.len() as u32).await;
     }
 }
 
