@@ -51,8 +51,8 @@ class Row:
         goal = "".join(f"{word} {bound:,.0f}" for word, bound in bounds if bound is not None)
         verdict = goal and ("met" if self.is_met() else "missed")
         spread = f"{min(self.values):,.0f} to {max(self.values):,.0f}" * (len(self.values) > 1)
-        median = statistics.median(self.values)
-        return f"| {self.name} | {median:,.{int(self.least is not None)}f} | {spread} | {goal} | {verdict} |"
+        median = f"{statistics.median(self.values):,.{1 if self.least else 0}f}"
+        return f"| {self.name} | {median} | {spread} | {goal} | {verdict} |"
 
 
 @contextmanager
