@@ -15,6 +15,8 @@ pub struct Leader {
     pub epoch: LeaderEpoch,
     /// One for each of the other replicas.
     pub feeds: Vec<Feed>,
+    /// A follower joins only once it cannot bring back the records below this.
+    pub deleted_below: Offset,
     partition: PartitionId,
     /// The log's end when the epoch began. No earlier leader has committed anything beyond it.
     epoch_start: Offset,
@@ -33,6 +35,7 @@ impl Leader {
         let mut leader = Self {
             epoch: state.leader_epoch,
             feeds: Vec::new(),
+            deleted_below: Offset(0),
             partition,
             epoch_start: log_end,
             version: state.version,
@@ -84,8 +87,9 @@ impl Leader {
         watermark >= self.epoch_start
     }
 
+    /// While the watermark is frozen, a replica outside the set may yet lead.
     pub fn has_deleted_below(&self, offset: Offset) -> bool {
-        self.members().all(|feed| feed.deleted_below() >= Some(offset))
+        !self.is_frozen() && self.members().all(|feed| feed.deleted_below() >= Some(offset))
     }
 
     /// Whether the watermark waits for this follower.
@@ -134,6 +138,7 @@ impl Leader {
         // An earlier leader may have committed all that lies before the epoch's start.
         let threshold = watermark.max(self.epoch_start);
         let outside = self.feeds.iter_mut().filter(|feed| !self.in_sync.contains(&feed.follower));
+        let outside = outside.filter(|feed| feed.deleted_below() >= Some(self.deleted_below));
         let join: Vec<BrokerRun> = outside.filter_map(|feed| feed.joins_at(threshold)).collect();
         if !join.is_empty() || !leave.is_empty() {
             let (partition, version) = (self.partition, self.version);

@@ -22,7 +22,6 @@ pub struct Leading<R: Runtime> {
     leader: Leader,
     /// One for each follower whose broker is live.
     outlets: Vec<Outlet<R>>,
-    deleted_below: Offset,
 }
 
 struct Outlet<R: Runtime> {
@@ -34,7 +33,7 @@ struct Outlet<R: Runtime> {
 
 impl<R: Runtime> Leading<R> {
     pub fn new(leader: Leader) -> Self {
-        Self { leader, outlets: Vec::new(), deleted_below: Offset(0) }
+        Self { leader, outlets: Vec::new() }
     }
 
     fn outlet(&mut self, link: &Downlink<R>) -> Option<&mut Outlet<R>> {
@@ -101,7 +100,9 @@ impl<R: Runtime> Partition<R> {
 
     /// Asks the followers to delete the records below `offset` durably, and says if they have.
     pub fn delete_on_followers(&self, offset: Offset) -> Option<bool> {
-        self.leading(|leading| leading.deleted_below = leading.deleted_below.max(offset));
+        self.leading(|Leading { leader, .. }| {
+            leader.deleted_below = leader.deleted_below.max(offset)
+        });
         self.queue_feeds(Feed::has_step);
         self.leading(|leading| leading.leader.has_deleted_below(offset))
     }
@@ -195,7 +196,7 @@ impl<R: Runtime> Partition<R> {
         Marks {
             watermark,
             log_start,
-            deleted_below: leading.deleted_below,
+            deleted_below: leading.leader.deleted_below,
             purged_below: self.log.purged_below(),
         }
     }

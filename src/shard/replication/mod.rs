@@ -121,7 +121,9 @@ impl<R: Runtime> Shard<R> {
             partition.step_down();
         }
         if state.leader == me.id && matches!(*replica.role.borrow(), Role::Idle) {
-            let leader = Leader::new(id, state, partition.log.end_offset());
+            let mut leader = Leader::new(id, state, partition.log.end_offset());
+            // An earlier leader may have promised this start to a client.
+            leader.deleted_below = partition.log.start_offset();
             replica.role.replace(Role::Leading(Leading::new(leader)));
         }
         self.update_leader(partition, state, &image);

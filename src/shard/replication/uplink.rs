@@ -95,7 +95,8 @@ impl<R: Runtime> Shard<R> {
         agreed: Offset,
     ) {
         let (log, watermark) = (&partition.log, partition.high_watermark());
-        if agreed < watermark {
+        // The leader knows no epochs from before its start, so nothing there counts as agreed.
+        if agreed.max(lead.outline.start) < watermark {
             tracing::warn!(
                 "{}: broker {} leads without the committed records from offset {agreed} to \
                  {watermark}, as after an unclean election; they are dropped here too",

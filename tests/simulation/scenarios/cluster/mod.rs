@@ -2,6 +2,7 @@
 
 mod catching_up;
 mod control;
+mod deletion;
 mod failover;
 mod fixture;
 mod growth;
