@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::Duration;
 
 use corelog::runtime::DirectoryEntry;
 use tokio::sync::Notify;
@@ -21,6 +22,8 @@ pub struct Disk {
     unflushed: RefCell<Vec<NameChange>>,
     /// Has the disk report flushes that it has not done.
     pub ignores_flushes: Cell<bool>,
+    /// Added to each wait for the disk.
+    pub delay: Cell<Duration>,
     /// The size that the disk claims. No write fails for going beyond it.
     pub reported_bytes: Cell<Option<u64>>,
 

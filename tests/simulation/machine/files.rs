@@ -21,7 +21,8 @@ const STALL: Duration = Duration::from_millis(200);
 
 impl Machine {
     pub(super) fn latency(&self) -> Sleep {
-        self.world.pause(if self.world.one_in(30) { STALL } else { USUAL_LATENCY })
+        let longest = if self.world.one_in(30) { STALL } else { USUAL_LATENCY };
+        self.world.sleep(self.disk.delay.get() + self.world.draw_duration(longest))
     }
 
     fn used_bytes(&self, directory: &Path) -> io::Result<u64> {

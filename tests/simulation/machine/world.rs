@@ -218,7 +218,11 @@ impl World {
 
     /// Sleeps for a time of any order of magnitude up to `longest`.
     pub fn pause(&self, longest: Duration) -> Sleep {
-        self.sleep(Duration::from_micros(self.scale(1..=longest.as_micros() as usize) as u64))
+        self.sleep(self.draw_duration(longest))
+    }
+
+    pub fn draw_duration(&self, longest: Duration) -> Duration {
+        Duration::from_micros(self.scale(1..=longest.as_micros() as usize) as u64)
     }
 
     /// Fails if `work` does not end.

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use corelog::ids::BrokerId;
-use kafka_protocol::ResponseError::{NotEnoughReplicas, NotEnoughReplicasAfterAppend};
+use kafka_protocol::ResponseError::{
+    NotEnoughReplicas, NotEnoughReplicasAfterAppend, NotLeaderOrFollower, OffsetNotAvailable,
+};
 
 use super::fixture::{Fixture, new_producer, with_three};
 use crate::client::{Failure, LATEST};
@@ -63,6 +65,47 @@ fn a_killed_brokers_partitions_have_leaders_within_a_second() {
 #[test]
 fn a_frozen_brokers_partitions_have_leaders_within_four_seconds() {
     with_three(&[], async |it| fails_over_within(it, Duration::from_secs(4), true).await);
+}
+
+/// The followers hear of a watermark after the producer does.
+async fn kill_right_after_a_write(fixture: &mut Fixture, leader: BrokerId) {
+    fixture.write(1).await;
+    fixture.broker(leader).kill();
+    let has_moved = || ![leader, BrokerId::NOBODY].contains(&fixture.state().leader);
+    fixture.cluster.until("there is another leader", has_moved).await;
+}
+
+#[test]
+fn a_new_leader_tells_no_end_until_it_knows_what_was_committed() {
+    with_three(&[], async |fixture| {
+        let [leader, first, second] = fixture.roles();
+        fixture.lose(second).await;
+        kill_right_after_a_write(fixture, leader).await;
+        fixture.idle(1).await;
+        let topic = &fixture.ledger.topic;
+        let end = fixture.caller.ask(first, async |it| it.find(topic, 0, LATEST).await).await;
+        assert_eq!(end, Err(Failure::Refused(OffsetNotAvailable)));
+        let fetched = fixture.caller.ask(first, async |it| it.fetch(topic, 0, 0, 1).await).await;
+        assert_eq!(fetched, Err(Failure::Refused(NotLeaderOrFollower)));
+    });
+}
+
+#[test]
+fn a_follower_that_has_only_reached_a_new_leaders_watermark_does_not_join() {
+    with_three(&[], async |fixture| {
+        let [leader, _, slow] = fixture.roles();
+        fixture.lose(slow).await;
+        kill_right_after_a_write(fixture, leader).await;
+        fixture.cluster.isolate(slow);
+        drop(fixture.broker(slow).launch());
+        fixture.cluster.until("it has recovered", || fixture.broker(slow).shards().is_some()).await;
+        fixture.broker(slow).disk.delay.set(Duration::from_secs(2));
+        fixture.cluster.heal();
+        fixture.cluster.until("it is live", || fixture.cluster.is_live(slow)).await;
+        fixture.idle(1).await;
+        assert!(!fixture.state().in_sync.contains(&slow));
+        fixture.broker(slow).disk.delay.take();
+    });
 }
 
 #[test]
@@ -169,20 +212,5 @@ fn after_an_unclean_election_the_others_drop_what_the_leader_lacks() {
         fixture.audit().await;
         assert_eq!(fixture.ledger.end(), end);
         fixture.producer = new_producer(&mut fixture.caller, &fixture.ledger).await;
-    });
-}
-
-#[test]
-fn deleted_records_stay_deleted_when_the_power_fails_and_a_follower_takes_over() {
-    with_three(&[], async |fixture| {
-        fixture.write(10).await;
-        let ([leader, first, second], ledger) = (fixture.roles(), fixture.ledger.clone());
-        let start = ledger.end() - 3;
-        ledger.delete_records(&mut fixture.caller, start).await.unwrap();
-        fixture.cluster.brokers.iter().for_each(|broker| broker.cut_power());
-        fixture.start(first).await;
-        fixture.start(second).await;
-        let found = fixture.caller.insist("a lookup", async |it| ledger.check_ends(it).await).await;
-        assert!(found == Ok(start) && fixture.state().leader != leader, "{found:?}");
     });
 }

@@ -32,8 +32,11 @@ pub fn cast(stage: &Rc<Stage>) -> Vec<LocalBoxFuture<'static, ()>> {
 impl Stage {
     /// Waits for a client's next round, and says whether there is one.
     async fn goes_on(&self) -> bool {
-        let least = self.think_time / 50;
-        self.world.sleep(least * self.world.scale(1..=50) as u32).await;
+        let wait = match self.world.now() < self.rush_until.get() {
+            true => Duration::from_millis(1),
+            false => self.think_time / 20 * self.world.scale(1..=20) as u32,
+        };
+        self.world.within(wait, self.rush_begins.notified()).await;
         !self.over.get()
     }
 

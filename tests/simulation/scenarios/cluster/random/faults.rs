@@ -33,9 +33,10 @@ impl Faults {
         Self { world, cluster, frozen: BTreeSet::new(), wiped: None, failed: Rc::default() }
     }
 
-    /// Lets some time pass, causes a fault, and perhaps repairs something.
-    pub async fn next(&mut self) {
+    /// Lets some time pass, causes a fault right after `prelude`, and perhaps repairs something.
+    pub async fn next(&mut self, prelude: impl Future<Output = ()>) {
         self.pass_time().await;
+        prelude.await;
         self.cause().await;
         self.pass_time().await;
         let world = self.world.clone();
@@ -68,10 +69,10 @@ impl Faults {
         let id = controller.unwrap_or_else(|| world.pick(&cluster.ids()));
         let (broker, zookeeper) = (cluster.broker(id), &cluster.zookeeper);
         let is_serving = broker.shards().is_some() && !self.frozen.contains(&id);
-        match world.between(1..=20) {
+        match world.between(1..=22) {
             1..=4 => {
-                let kind = [world.pick(&Step::ALL)];
-                world.within(Duration::from_secs(1), broker.disk.steps(&kind, 1)).await;
+                let (kind, patience) = ([world.pick(&Step::ALL)], world.pick(&[0, 1]));
+                world.within(Duration::from_secs(patience), broker.disk.steps(&kind, 1)).await;
                 self.crash(id);
             }
             5 | 6 if is_serving => {
@@ -108,6 +109,10 @@ impl Faults {
             }
             18 if is_serving => {
                 broker.fail_writes(world.pick(&["", ".log", "journal"]), world.scale(1..=100));
+            }
+            19 | 20 => {
+                broker.disk.delay.set(Duration::from_millis(world.scale(10..=300) as u64));
+                world.note(format_args!("the disk of broker {id} is slow"));
             }
             _ => {
                 self.crash(id);
@@ -152,6 +157,7 @@ impl Faults {
                 cluster.zookeeper.set_cut_off(&cluster.broker(id).host, false);
             }
         }
+        cluster.brokers.iter().filter(|_| is_due()).for_each(|it| _ = it.disk.delay.take());
         // Only a restart brings a failed disk back.
         for broker in cluster.brokers.iter().filter(|it| it.stage() != Stage::Down) {
             if broker.troubles().writes_fail.get() && is_due() {

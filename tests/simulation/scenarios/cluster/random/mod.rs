@@ -6,17 +6,19 @@ mod faults;
 use std::cell::{Cell, RefCell};
 use std::panic::catch_unwind;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use tokio::sync::Notify;
 
 use crate::broker::{DATA, MORE_DATA};
 use crate::cluster::{Caller, Cluster, Ledger, segments};
-use crate::machine::{World, simulate};
+use crate::machine::{World, log, simulate};
 use crate::scenarios::random::for_each_seed;
 use faults::Faults;
 
 const FAULTS_A_SEED: usize = 12;
+const RUSH: Duration = Duration::from_millis(30);
 
 #[test]
 fn random_faults_break_no_promise_of_a_cluster() {
@@ -60,6 +62,9 @@ struct Stage {
     /// The longest wait between a client's rounds.
     think_time: Duration,
     largest_batch_bytes: usize,
+    /// Until then the clients hardly wait between their rounds.
+    rush_until: Cell<Instant>,
+    rush_begins: Notify,
     over: Cell<bool>,
 }
 
@@ -88,6 +93,8 @@ impl Stage {
             least_factor: world.pick(&[1, 2, 2]),
             think_time: Duration::from_millis(world.scale(500..=4000) as u64),
             largest_batch_bytes: world.pick(&[300, 300, 5 << 10, 60 << 10]),
+            rush_until: Cell::new(world.now()),
+            rush_begins: Notify::new(),
             over: Cell::new(false),
             cluster,
             world,
@@ -143,15 +150,33 @@ impl Stage {
 
     async fn play(self: Rc<Self>) {
         let clients = clients::cast(&self);
+        self.world.spawn_in(self.world.new_process(), self.clone().rush_after_commits());
         let mut faults = Faults::new(&self.cluster);
         for _ in 0..FAULTS_A_SEED {
-            faults.next().await;
+            faults.next(self.rush()).await;
         }
         faults.end().await;
         self.cluster.until_whole().await;
         self.over.set(true);
         join_all(clients).await;
         self.audit().await;
+    }
+
+    /// Makes the clients busy, and returns while they are. Most faults of the code show only then.
+    async fn rush(&self) {
+        self.rush_until.set(self.world.now() + RUSH);
+        self.rush_begins.notify_waiters();
+        self.world.sleep(RUSH / 2).await;
+    }
+
+    async fn rush_after_commits(self: Rc<Self>) {
+        while !self.over.get() {
+            let version = self.cluster.image().version;
+            self.world.sleep(RUSH).await;
+            if self.cluster.image().version != version && self.world.one_in(3) {
+                self.rush().await;
+            }
+        }
     }
 
     async fn audit(&self) {
@@ -167,6 +192,7 @@ impl Stage {
             let log = segments::log(cluster, cluster.state(ledger.id).replicas[0], ledger.id);
             ledger.audit_bytes(cluster.referee.highest_start(ledger.id), &log);
         }
+        assert!(!log::has_line_with(&["unclean election"]), "a broker has raised a false alarm");
         for broker in &cluster.brokers {
             let strays = broker.disk.walk("/").into_iter().find(|it| it.ends_with("set-aside"));
             assert_eq!(strays, None, "{} has set data aside", broker.host);
