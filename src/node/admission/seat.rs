@@ -32,9 +32,12 @@ impl<R: Runtime> Admission<'_, R> {
             };
             let seat = self.patiently(async || self.registry.seat(me.id).await).await?;
             me.incarnation = seat.next_incarnation();
-            if let Some(holder) = seat.holder.as_ref().filter(|it| !has_same_address(it, &me))
-                && (given.is_none() || !self.is_dead(charter, holder, &me, &mut doubt).await?)
-            {
+            let is_free = match &seat.holder {
+                None => true,
+                Some(holder) if given.is_none() => has_same_address(holder, &me),
+                Some(holder) => self.is_dead(charter, holder, &me, &mut doubt).await?,
+            };
+            if !is_free {
                 self.runtime.sleep(RETRY_DELAY).await;
             } else if self.patiently(async || self.registry.reseat(&seat, Some(&me)).await).await? {
                 return Ok(me);
@@ -69,9 +72,15 @@ impl<R: Runtime> Admission<'_, R> {
         let (host, port) = (&holder.peer_endpoint.host, holder.peer_endpoint.port);
         let had_our_directories =
             holder.directories.iter().any(|(id, _)| me.directories.iter().any(|it| it.0 == *id));
+        let had_our_address = has_same_address(holder, me);
+        // A plain restart does not wait for a call to its own port to time out.
+        if had_our_address && had_our_directories {
+            return Ok(true);
+        }
         match peer::dial(self.runtime, &credentials, holder.id, host, port, Purpose::Poll).await {
             Ok(channel) if channel.peer() == holder.run() => return Err(in_use(holder)),
             Err(error) if error.is_refused() && had_our_directories => return Ok(true),
+            _ if had_our_address => return Ok(true),
             _ => {}
         }
         let wait = self.cluster.zookeeper_session_timeout + EXPIRY_SLACK;
@@ -86,7 +95,8 @@ impl<R: Runtime> Admission<'_, R> {
     }
 }
 
-/// This broker has bound its port, so another that advertises the same is a dead predecessor.
+/// This broker has bound its port, so another that advertises the same is a dead predecessor,
+/// unless its `advertised.listeners` was copied to here.
 fn has_same_address(other: &Broker, me: &Broker) -> bool {
     let (theirs, ours) = (&other.peer_endpoint, &me.peer_endpoint);
     (&theirs.host, theirs.port) == (&ours.host, ours.port)

@@ -30,6 +30,7 @@ struct Host {
     world: Rc<World>,
     disk: Rc<Disk>,
     name: &'static str,
+    advertised: &'static str,
     config: BrokerConfig,
     process: Cell<Process>,
 }
@@ -41,7 +42,8 @@ impl Host {
         (config.broker_id, config.log_dirs) = (id.map(BrokerId), ROOTS.map(PathBuf::from).into());
         let disk = Rc::<Disk>::default();
         ROOTS.iter().for_each(|root| disk.make_directories(root));
-        Self { world: world.clone(), disk, name, config, process: Cell::new(world.new_process()) }
+        let process = Cell::new(world.new_process());
+        Self { world: world.clone(), disk, name, advertised: name, config, process }
     }
 
     fn kill(&self) {
@@ -55,7 +57,7 @@ impl Host {
         self.world.boot(self.name, self.process.get());
         let (world, disk, process) = (self.world.clone(), self.disk.clone(), self.process.get());
         let endpoint =
-            Endpoint { listener: "PLAINTEXT".into(), host: self.name.into(), port: PORT };
+            Endpoint { listener: "PLAINTEXT".into(), host: self.advertised.into(), port: PORT };
         (Machine { world, disk, process }, vec![endpoint])
     }
 
@@ -258,6 +260,16 @@ fn an_id_in_use_is_refused_at_once_if_its_holder_answers_and_else_after_a_sessio
             assert_eq!(world.now() - began < SESSION_TIMEOUT, is_reachable);
             world.network.cut("b", "a");
         }
+    });
+}
+
+#[test]
+fn a_copied_file_does_not_displace_the_broker_whose_address_it_advertises() {
+    scene(5, async |world, ensemble| {
+        let holder = Host::new(world, "a", Some(1));
+        holder.listen(&holder.admit(ensemble).await.unwrap());
+        let twin = Host { advertised: "a", ..Host::new(world, "b", Some(1)) };
+        assert_says(&twin.refusal(ensemble).await, &["broker.id 1 is in use", "a:9092"]);
     });
 }
 
