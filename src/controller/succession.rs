@@ -145,24 +145,11 @@ impl Succession {
 mod tests {
     use super::*;
     use crate::config::BrokerConfig;
-    use crate::ids::{ClusterId, Incarnation};
-    use crate::metadata::{Change, Endpoint};
+    use crate::ids::ClusterId;
+    use crate::metadata::Change;
 
     const TIMEOUT: Duration = Duration::from_secs(2);
     const READING_INTERVAL: Duration = Duration::from_millis(250);
-
-    fn broker(id: i32) -> Broker {
-        Broker {
-            id: BrokerId(id),
-            incarnation: Incarnation(1),
-            rack: None,
-            endpoints: Vec::new(),
-            peer_endpoint: Endpoint { listener: String::new(), host: String::new(), port: 0 },
-            shards: 1,
-            directories: Vec::new(),
-            standing: Standing::Live,
-        }
-    }
 
     /// Broker 2's view of a cluster that broker 1 controls.
     struct View {
@@ -175,18 +162,21 @@ mod tests {
         fn new(brokers: i32, contacts: &[Contact]) -> Self {
             let settings = BrokerConfig::load(None, &[]).unwrap().0.settings;
             let mut image = ClusterImage::new(ClusterId::generate(|| 7), BrokerId(2), settings);
-            let changes = (1..=brokers).map(|id| Change::SetBroker(broker(id).into()));
+            let changes = (1..=brokers).map(|id| Change::SetBroker(Broker::example(id).into()));
             image.commit(&Vec::from_iter(changes)).unwrap();
-            let succession = Succession::new(broker(2).run(), TIMEOUT);
+            let succession = Succession::new(Broker::example(2).run(), TIMEOUT);
             let mut view = Self { succession, image, now: Instant::now() };
             view.read(0);
-            contacts.iter().for_each(|&it| view.succession.note_contact(broker(1).run(), it));
+            contacts
+                .iter()
+                .for_each(|&it| view.succession.note_contact(Broker::example(1).run(), it));
             view
         }
 
         fn read(&mut self, pulse: i32) -> Move {
             self.now += READING_INTERVAL;
-            let reign = Reign { epoch: ControllerEpoch(1), holder: Some(broker(1)), pulse };
+            let reign =
+                Reign { epoch: ControllerEpoch(1), holder: Some(Broker::example(1)), pulse };
             self.succession.observe(reign, self.now);
             self.succession.next_move(&self.image, self.now)
         }

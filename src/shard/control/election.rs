@@ -150,11 +150,18 @@ impl<R: Runtime> Control<R> {
         let has_store = || !host.store.try_lock().is_ok_and(|store| store.is_none());
         loop {
             let mut store = host.store.lock().await;
-            if self.catch_up().await {
-                *store = Some(mandate.store());
-                self.send_snapshots(host);
+            if !self.catch_up().await {
+                // It gives no pulse meanwhile, so a broker that can read the metadata takes over.
+                drop(store);
+                runtime.sleep(2 * TICK).await;
+                if membership.registry.reign().await.is_ok_and(|it| it.epoch > mandate.epoch()) {
+                    return;
+                }
+                continue;
             }
+            *store = Some(mandate.store());
             drop(store);
+            self.inform_subscribers(host);
             let _ = self.commit(host, |controller| controller.take_over(membership.me.id)).await;
             while has_store() {
                 match mandate.pulse().await {

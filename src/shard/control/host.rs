@@ -1,7 +1,7 @@
 //! Hosts the controller: commits what it decides, and passes that on to the other brokers.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,19 +13,23 @@ use tokio::sync::Mutex;
 use super::{Control, Decided, no_controller, outcome_unknown};
 use crate::controller::{Command, Controller, Liveness, Presence};
 use crate::ids::{BrokerRun, MetadataVersion};
-use crate::metadata::{MetadataStore, encode_changes};
+use crate::metadata::{Change, MetadataStore, encode_changes};
 use crate::peer::{Channel, Message, PeerError};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 
 /// A client's change is answered once every broker shows it, or after this long.
 const SPREAD_PATIENCE: Duration = Duration::from_secs(1);
+/// A new controller commits before the others have found it. They need no snapshot for that.
+const REMEMBERED_COMMITS: usize = 8;
 
 pub struct Host<R: Runtime> {
     /// Held from a decision until it is committed. `None` while what the store holds is unknown.
     pub store: Mutex<Option<Box<dyn MetadataStore>>>,
     pub liveness: RefCell<Liveness>,
     subscribers: RefCell<BTreeMap<BrokerRun, Rc<Subscriber<R>>>>,
+    /// Its last ones, encoded.
+    commits: RefCell<VecDeque<(MetadataVersion, Bytes)>>,
 }
 
 struct Subscriber<R: Runtime> {
@@ -36,13 +40,26 @@ struct Subscriber<R: Runtime> {
 
 impl<R: Runtime> Host<R> {
     pub fn new(store: Option<Box<dyn MetadataStore>>) -> Rc<Self> {
-        let (liveness, subscribers) = Default::default();
-        Rc::new(Self { store: Mutex::new(store), liveness, subscribers })
+        let (liveness, subscribers, commits) = Default::default();
+        Rc::new(Self { store: Mutex::new(store), liveness, subscribers, commits })
     }
 
     /// Waits for a decision that is under way, and lets no other succeed.
     pub async fn retire(&self) {
         self.store.lock().await.take();
+    }
+
+    fn remember(&self, version: MetadataVersion, changes: &[Change]) {
+        let mut commits = self.commits.borrow_mut();
+        if commits.len() == REMEMBERED_COMMITS {
+            commits.pop_front();
+        }
+        commits.push_back((version, encode_changes(changes).into()));
+    }
+
+    fn is_subscribed(&self, subscriber: &Rc<Subscriber<R>>) -> bool {
+        let run = subscriber.channel.peer();
+        self.subscribers.borrow().get(&run).is_some_and(|it| Rc::ptr_eq(it, subscriber))
     }
 }
 
@@ -97,29 +114,32 @@ impl<R: Runtime> Control<R> {
                 return Err(outcome_unknown());
             }
         }
-        let (version, mut encoded) = (image.version, None::<Bytes>);
-        self.adopt(image);
-        for subscriber in host.subscribers.borrow().values() {
-            if subscriber.sent.get().0 + 1 == version.0 {
-                let changes =
-                    encoded.get_or_insert_with(|| encode_changes(&changes).into()).clone();
-                subscriber.channel.send(Message::Metadata { version, is_snapshot: false, changes });
-                subscriber.sent.set(version);
-            }
+        if self.membership.is_some() {
+            host.remember(image.version, &changes);
         }
-        self.send_snapshots(host);
+        self.adopt(image);
+        self.inform_subscribers(host);
         Ok(outcome)
     }
 
-    /// Gives all of the metadata to the brokers that lack any of it.
-    pub(super) fn send_snapshots(&self, host: &Host<R>) {
-        let (image, mut encoded) = (self.image.borrow(), None::<Bytes>);
-        let version = image.version;
-        for subscriber in host.subscribers.borrow().values().filter(|it| it.sent.get() < version) {
-            let encode = || encode_changes(&image.as_changes()).into();
-            let changes = encoded.get_or_insert_with(encode).clone();
-            subscriber.channel.send(Message::Metadata { version, is_snapshot: true, changes });
-            subscriber.sent.set(version);
+    /// Gives each broker the commits that it lacks, or else all of the metadata.
+    pub(super) fn inform_subscribers(&self, host: &Host<R>) {
+        let (image, mut snapshot) = (self.image.borrow(), None::<Bytes>);
+        for subscriber in host.subscribers.borrow().values() {
+            let send = |version, is_snapshot, changes: &Bytes| {
+                let changes = changes.clone();
+                subscriber.channel.send(Message::Metadata { version, is_snapshot, changes });
+                subscriber.sent.set(version);
+            };
+            for (version, changes) in &*host.commits.borrow() {
+                if subscriber.sent.get().0 == version.0 - 1 {
+                    send(*version, false, changes);
+                }
+            }
+            if subscriber.sent.get() < image.version {
+                let encode = || encode_changes(&image.as_changes()).into();
+                send(image.version, true, snapshot.get_or_insert_with(encode));
+            }
         }
     }
 
@@ -136,15 +156,17 @@ impl<R: Runtime> Control<R> {
         let subscriber = Rc::new(Subscriber { channel, sent, applied });
 
         let is_hosting = || self.host().is_some_and(|present| Rc::ptr_eq(&present, &host));
-        let deposed = async {
-            self.until(|| !is_hosting()).await;
+        // What replaced it may be a late word on an older connection, so the broker must call again.
+        let is_replaced =
+            || subscriber.sent.get() != unsubscribed && !host.is_subscribed(&subscriber);
+        let obsolete = async {
+            self.until(|| !is_hosting() || is_replaced()).await;
             Ok(Presence::Closed)
         };
         let silent = async { Ok(self.keep_alive(&subscriber.channel).await) };
-        let end = deposed.or(silent).or(self.take_requests(&host, &subscriber)).await;
-        let mut subscribers = host.subscribers.borrow_mut();
-        if subscribers.get(&run).is_some_and(|present| Rc::ptr_eq(present, &subscriber)) {
-            subscribers.remove(&run);
+        let end = obsolete.or(silent).or(self.take_requests(&host, &subscriber)).await;
+        if host.is_subscribed(&subscriber) {
+            host.subscribers.borrow_mut().remove(&run);
             host.liveness.borrow_mut().note(run, *end.as_ref().unwrap_or(&Presence::Closed));
             self.changed.notify_waiters();
         }
@@ -163,7 +185,8 @@ impl<R: Runtime> Control<R> {
                     subscriber.sent.set(version);
                     host.subscribers.borrow_mut().insert(run, subscriber.clone());
                     host.liveness.borrow_mut().note(run, Presence::Connected);
-                    self.send_snapshots(host);
+                    self.inform_subscribers(host);
+                    self.changed.notify_waiters();
                 }
                 Message::Heartbeat { applied }
                     if subscriber.applied.replace(applied) != applied =>

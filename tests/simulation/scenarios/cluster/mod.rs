@@ -6,4 +6,5 @@ mod deletion;
 mod failover;
 mod fixture;
 mod growth;
+mod office;
 mod random;
