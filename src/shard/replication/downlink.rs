@@ -28,7 +28,9 @@ const MAX_ENTRIES_A_FRAME: usize = 1024;
 const OWN_FRAME_BYTES: usize = 32 << 10;
 const REDIAL_DELAY: Duration = Duration::from_millis(100);
 
-pub struct Downlinks<R: Runtime>(RefCell<BTreeMap<(BrokerRun, ShardId), Rc<Downlink<R>>>>);
+type Destination = (BrokerRun, ShardId);
+
+pub struct Downlinks<R: Runtime>(RefCell<BTreeMap<Destination, Rc<Downlink<R>>>>);
 
 impl<R: Runtime> Default for Downlinks<R> {
     fn default() -> Self {
