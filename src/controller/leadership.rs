@@ -156,6 +156,7 @@ fn grant(partition: &mut Revision, proposal: &Proposal) {
             partition.join(run.id);
         }
     }
+    proposal.successor.inspect(|&id| partition.hand_over(id));
 }
 
 fn elect_preferred(partition: &mut Revision) -> Result<(), Refusal> {

@@ -91,6 +91,16 @@ impl<'a> Revision<'a> {
         is_able
     }
 
+    /// Has a replica lead whose log is ahead of the leader's, if it has a claim and is running.
+    pub fn hand_over(&mut self, id: BrokerId) {
+        if self.has_claim(id) && self.is_fit(id) {
+            if !self.state.in_sync.contains(&id) {
+                self.restart_set_with(id);
+            }
+            self.install(id);
+        }
+    }
+
     /// Draws the consequences of the edits, and of the brokers' standing. Every revision ends so.
     pub fn settle(&mut self, gains: &mut Gains) {
         self.drop_the_absent();

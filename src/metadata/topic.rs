@@ -83,7 +83,7 @@ pub struct MislaidCopy {
     pub directories: Vec<(DirectoryId, u64)>,
 }
 
-/// A leader's wish to change its in-sync set.
+/// A leader's wish to change its in-sync set, or to hand over.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proposal {
     pub partition: PartitionId,
@@ -91,6 +91,8 @@ pub struct Proposal {
     pub version: u32,
     pub join: Vec<BrokerRun>,
     pub leave: Vec<BrokerId>,
+    /// A replica whose log is ahead of the leader's, and which is to lead instead.
+    pub successor: Option<BrokerId>,
 }
 
 /// What is remembered of a deleted topic while some of its data may be left.

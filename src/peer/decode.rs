@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::frame::Opened;
-use super::{Copied, Lead, Message, PeerError, Progress, wire};
+use super::{Copied, Lead, Message, PeerError, Progress, Stance, wire};
 use crate::ids::{ControllerEpoch, LeaderEpoch, MetadataVersion, Offset, PartitionId, TopicId};
 use crate::storage::{Origin, Outline};
 
@@ -61,7 +61,7 @@ fn lead(entry: wire::Outline<'_>) -> Lead {
         gaps_below: Offset(entry.gaps_below()),
         purged_below: Offset(entry.purged_below()),
     };
-    Lead { partition, epoch, round, outline }
+    Lead { partition, epoch, round, outline, is_inquiry: entry.is_inquiry() }
 }
 
 fn copies(table: wire::Copies<'_>, mut payload: Bytes) -> Result<Vec<Copied>, PeerError> {
@@ -95,5 +95,11 @@ fn copies(table: wire::Copies<'_>, mut payload: Bytes) -> Result<Vec<Copied>, Pe
 fn progress(entry: &wire::Reached) -> Progress {
     let (partition, epoch, round) = subject(entry.subject());
     let (flushed, deleted_below) = (Offset(entry.flushed()), Offset(entry.deleted_below()));
-    Progress { partition, epoch, round, in_step: entry.in_step(), flushed, deleted_below }
+    let stance = match entry.stance() {
+        wire::Stance::InStep => Stance::InStep,
+        wire::Stance::Ahead => Stance::Ahead,
+        wire::Stance::NotAhead => Stance::NotAhead,
+        _ => Stance::Lost,
+    };
+    Progress { partition, epoch, round, stance, flushed, deleted_below }
 }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
 use super::frame::{Payload, seal};
-use super::{Copied, Lead, Message, Progress, wire};
+use super::{Copied, Lead, Message, Progress, Stance, wire};
 use crate::ids::{LeaderEpoch, PartitionId};
 use crate::transport::Frame;
 
@@ -98,6 +98,7 @@ fn outline(builder: &mut Builder, lead: &Lead) -> WIPOffset<wire::Outline<'stati
         epochs: Some(builder.create_vector_from_iter(epochs)),
         gaps_below: outline.gaps_below.0,
         purged_below: outline.purged_below.0,
+        is_inquiry: lead.is_inquiry,
     };
     wire::Outline::create(builder, &args)
 }
@@ -119,5 +120,11 @@ fn copied(entry: &Copied) -> wire::Copied {
 
 fn reached(entry: &Progress) -> wire::Reached {
     let subject = subject(entry.partition, entry.epoch, entry.round);
-    wire::Reached::new(&subject, entry.flushed.0, entry.deleted_below.0, entry.in_step)
+    let stance = match entry.stance {
+        Stance::Lost => wire::Stance::Lost,
+        Stance::InStep => wire::Stance::InStep,
+        Stance::Ahead => wire::Stance::Ahead,
+        Stance::NotAhead => wire::Stance::NotAhead,
+    };
+    wire::Reached::new(&subject, entry.flushed.0, entry.deleted_below.0, stance)
 }

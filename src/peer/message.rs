@@ -53,6 +53,8 @@ pub struct Lead {
     pub epoch: LeaderEpoch,
     pub round: u32,
     pub outline: Outline,
+    /// The follower is only to say whether its log is ahead, and to change nothing.
+    pub is_inquiry: bool,
 }
 
 /// A stretch of the leader's log, which may be empty.
@@ -72,13 +74,23 @@ pub struct Copied {
     pub batches: SmallVec<[Bytes; 1]>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stance {
+    /// The follower needs a new round.
+    Lost,
+    InStep,
+    /// These two answer an inquiry.
+    Ahead,
+    NotAhead,
+}
+
 /// How far a follower has come.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Progress {
     pub partition: PartitionId,
     pub epoch: LeaderEpoch,
     pub round: u32,
-    pub in_step: bool,
+    pub stance: Stance,
     pub flushed: Offset,
     pub deleted_below: Offset,
 }

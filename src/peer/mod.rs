@@ -21,6 +21,6 @@ pub use error::PeerError;
 pub use frame::is_hello;
 pub use greeting::{Credentials, Purpose};
 pub use handshake::{answer, dial};
-pub use message::{Copied, Lead, Message, Progress};
+pub use message::{Copied, Lead, Message, Progress, Stance};
 use peer_generated::wire;
 pub use secret::Secret;

@@ -96,6 +96,98 @@ impl<'a> ::flatbuffers::Verifiable for Purpose {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Purpose {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_STANCE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_STANCE: u8 = 3;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_STANCE: [Stance; 4] = [
+  Stance::Lost,
+  Stance::InStep,
+  Stance::Ahead,
+  Stance::NotAhead,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Stance(pub u8);
+#[allow(non_upper_case_globals)]
+impl Stance {
+  pub const Lost: Self = Self(0);
+  pub const InStep: Self = Self(1);
+  pub const Ahead: Self = Self(2);
+  pub const NotAhead: Self = Self(3);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Lost,
+    Self::InStep,
+    Self::Ahead,
+    Self::NotAhead,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Lost => Some("Lost"),
+      Self::InStep => Some("InStep"),
+      Self::Ahead => Some("Ahead"),
+      Self::NotAhead => Some("NotAhead"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Stance {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Stance {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Stance {
+    type Output = Stance;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Stance {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Stance {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Stance {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_MESSAGE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_MESSAGE: u8 = 10;
@@ -1107,7 +1199,7 @@ impl ::core::fmt::Debug for Reached {
       .field("subject", &self.subject())
       .field("flushed", &self.flushed())
       .field("deleted_below", &self.deleted_below())
-      .field("in_step", &self.in_step())
+      .field("stance", &self.stance())
       .finish()
   }
 }
@@ -1155,13 +1247,13 @@ impl<'a> Reached {
     subject: &Subject,
     flushed: i64,
     deleted_below: i64,
-    in_step: bool,
+    stance: Stance,
   ) -> Self {
     let mut s = Self([0; 56]);
     s.set_subject(subject);
     s.set_flushed(flushed);
     s.set_deleted_below(deleted_below);
-    s.set_in_step(in_step);
+    s.set_stance(stance);
     s
   }
 
@@ -1235,8 +1327,8 @@ impl<'a> Reached {
     }
   }
 
-  pub fn in_step(&self) -> bool {
-    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+  pub fn stance(&self) -> Stance {
+    let mut mem = ::core::mem::MaybeUninit::<<Stance as ::flatbuffers::EndianScalar>::Scalar>::uninit();
     // Safety:
     // Created from a valid Table for this object
     // Which contains a valid value in this slot
@@ -1244,13 +1336,13 @@ impl<'a> Reached {
       ::core::ptr::copy_nonoverlapping(
         self.0[48..].as_ptr(),
         mem.as_mut_ptr() as *mut u8,
-        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+        ::core::mem::size_of::<<Stance as ::flatbuffers::EndianScalar>::Scalar>(),
       );
       mem.assume_init()
     })
   }
 
-  pub fn set_in_step(&mut self, x: bool) {
+  pub fn set_stance(&mut self, x: Stance) {
     let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
     // Safety:
     // Created from a valid Table for this object
@@ -1259,7 +1351,7 @@ impl<'a> Reached {
       ::core::ptr::copy_nonoverlapping(
         &x_le as *const _ as *const u8,
         self.0[48..].as_mut_ptr(),
-        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+        ::core::mem::size_of::<<Stance as ::flatbuffers::EndianScalar>::Scalar>(),
       );
     }
   }
@@ -2359,6 +2451,7 @@ impl<'a> Outline<'a> {
   pub const VT_EPOCHS: ::flatbuffers::VOffsetT = 10;
   pub const VT_GAPS_BELOW: ::flatbuffers::VOffsetT = 12;
   pub const VT_PURGED_BELOW: ::flatbuffers::VOffsetT = 14;
+  pub const VT_IS_INQUIRY: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2376,6 +2469,7 @@ impl<'a> Outline<'a> {
     builder.add_start(args.start);
     if let Some(x) = args.epochs { builder.add_epochs(x); }
     if let Some(x) = args.subject { builder.add_subject(x); }
+    builder.add_is_inquiry(args.is_inquiry);
     builder.finish()
   }
 
@@ -2422,6 +2516,13 @@ impl<'a> Outline<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i64>(Outline::VT_PURGED_BELOW, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn is_inquiry(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Outline::VT_IS_INQUIRY, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Outline<'_> {
@@ -2436,6 +2537,7 @@ impl ::flatbuffers::Verifiable for Outline<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, EpochStart>>>("epochs", Self::VT_EPOCHS, true)?
      .visit_field::<i64>("gaps_below", Self::VT_GAPS_BELOW, false)?
      .visit_field::<i64>("purged_below", Self::VT_PURGED_BELOW, false)?
+     .visit_field::<bool>("is_inquiry", Self::VT_IS_INQUIRY, false)?
      .finish();
     Ok(())
   }
@@ -2447,6 +2549,7 @@ pub struct OutlineArgs<'a> {
     pub epochs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, EpochStart>>>,
     pub gaps_below: i64,
     pub purged_below: i64,
+    pub is_inquiry: bool,
 }
 impl<'a> Default for OutlineArgs<'a> {
   #[inline]
@@ -2458,6 +2561,7 @@ impl<'a> Default for OutlineArgs<'a> {
       epochs: None, // required field
       gaps_below: 0,
       purged_below: 0,
+      is_inquiry: false,
     }
   }
 }
@@ -2492,6 +2596,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutlineBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<i64>(Outline::VT_PURGED_BELOW, purged_below, 0);
   }
   #[inline]
+  pub fn add_is_inquiry(&mut self, is_inquiry: bool) {
+    self.fbb_.push_slot::<bool>(Outline::VT_IS_INQUIRY, is_inquiry, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OutlineBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OutlineBuilder {
@@ -2517,6 +2625,7 @@ impl ::core::fmt::Debug for Outline<'_> {
       ds.field("epochs", &self.epochs());
       ds.field("gaps_below", &self.gaps_below());
       ds.field("purged_below", &self.purged_below());
+      ds.field("is_inquiry", &self.is_inquiry());
       ds.finish()
   }
 }

@@ -46,9 +46,9 @@ fn one_of_each() -> Vec<Message> {
         gaps_below: Offset(10),
         purged_below: Offset(11),
     };
-    let lead = |outline| Lead { partition, epoch, round, outline };
+    let lead = |outline, is_inquiry| Lead { partition, epoch, round, outline, is_inquiry };
     let (flushed, deleted_below, version) = (Offset(6), Offset(7), MetadataVersion(u64::MAX));
-    let progress = Progress { partition, epoch, round, in_step: true, flushed, deleted_below };
+    let progress = |stance| Progress { partition, epoch, round, stance, flushed, deleted_below };
     vec![
         Message::Subscribe { epoch: ControllerEpoch(1), version },
         Message::Heartbeat { applied: version },
@@ -57,10 +57,12 @@ fn one_of_each() -> Vec<Message> {
         Message::Response { id: 1, version, outcomes: "outcomes".into() },
         Message::Poll { epoch: ControllerEpoch(1) },
         Message::Vote { controller_is_gone: true },
-        Message::Lead(vec![lead(outline), lead(Outline::default())]),
+        Message::Lead(vec![lead(outline, false), lead(Outline::default(), true)]),
         Message::Copy(vec![copied(&[]), copied(&[BATCHES])]),
         Message::Copy(vec![]),
-        Message::Progress(vec![progress, Progress { in_step: false, ..progress }]),
+        Message::Progress(
+            [Stance::Lost, Stance::InStep, Stance::Ahead, Stance::NotAhead].map(progress).into(),
+        ),
     ]
 }
 

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::ids::{BrokerId, BrokerRun, Offset};
-use crate::peer::Progress;
+use crate::peer::{Progress, Stance};
 use crate::runtime::Charge;
 
 /// A follower that refuses is most often a moment behind with the metadata.
@@ -61,6 +61,10 @@ enum Phase {
     /// The next round begins after this long.
     Resting(Duration),
     Aligning,
+    /// It has answered an inquiry, and nothing follows until the leader is sure of its log.
+    Compared {
+        is_ahead: bool,
+    },
     Copying(Stream),
 }
 
@@ -98,7 +102,7 @@ impl Feed {
     pub fn is_urgent(&self, log_end: Offset) -> bool {
         match &self.phase {
             Phase::Resting(left) => left.is_zero() && self.run.is_some(),
-            Phase::Aligning => false,
+            Phase::Aligning | Phase::Compared { .. } => false,
             Phase::Copying(stream) => !stream.is_reading && stream.next < log_end,
         }
     }
@@ -156,11 +160,16 @@ impl Feed {
     }
 
     pub(super) fn on_progress(&mut self, progress: &Progress) {
-        let &Progress { round, in_step, flushed, deleted_below, .. } = progress;
+        let &Progress { round, stance, flushed, deleted_below, .. } = progress;
         match &mut self.phase {
             _ if round != self.round => return,
-            _ if !in_step => return self.failed(round),
-            Phase::Resting(_) => return,
+            _ if stance == Stance::Lost => return self.failed(round),
+            Phase::Resting(_) | Phase::Compared { .. } => return,
+            _ if stance != Stance::InStep => {
+                (self.phase, self.lag) =
+                    (Phase::Compared { is_ahead: stance == Stance::Ahead }, None);
+                return;
+            }
             Phase::Aligning => {
                 self.phase = Phase::Copying(Stream {
                     next: flushed,
@@ -184,7 +193,7 @@ impl Feed {
         if let Phase::Resting(left) = &mut self.phase {
             *left = left.saturating_sub(elapsed);
         }
-        if self.flushed() >= Some(log_end) {
+        if self.flushed() >= Some(log_end) || self.is_ahead().is_some() {
             return Duration::ZERO;
         }
         let (_, waited) = self.lag.get_or_insert((log_end, Duration::ZERO));
@@ -206,6 +215,20 @@ impl Feed {
             stream.in_flight = VecDeque::new();
         }
         is_done
+    }
+
+    /// Its answer to an inquiry.
+    pub(super) fn is_ahead(&self) -> Option<bool> {
+        if let Phase::Compared { is_ahead } = self.phase { Some(is_ahead) } else { None }
+    }
+
+    pub(super) fn lag(&self) -> Duration {
+        self.lag.map_or(Duration::ZERO, |(_, waited)| waited)
+    }
+
+    pub(super) fn begin_anew(&mut self) {
+        self.connect(self.run);
+        self.lag = None;
     }
 
     pub(super) fn is_connected(&self) -> bool {

@@ -1,7 +1,7 @@
 //! A follower's side of one round, and how it finds where its log departs from the leader's.
 
-use crate::ids::{LeaderEpoch, Offset, PartitionId};
-use crate::peer::{Copied, Progress};
+use crate::ids::Offset;
+use crate::peer::{Copied, Lead, Progress, Stance};
 use crate::storage::Outline;
 
 /// The offset below which two logs hold the same. Each epoch had one leader, so logs that both
@@ -15,10 +15,23 @@ pub fn agreement(own: &Outline, leader: &Outline) -> Offset {
     shared.unwrap_or(own.start).min(own.end)
 }
 
+/// Whether `own` may hold committed records that `leader` lacks.
+pub fn is_ahead(own: &Outline, leader: &Outline) -> bool {
+    let tip = |log: &Outline| (log.epochs.last().map(|&(epoch, _)| epoch), log.end);
+    // An emptied log has no epochs, and begins where others' records had been committed.
+    if own.epochs.is_empty() || leader.epochs.is_empty() {
+        own.end > leader.end
+    } else {
+        tip(own) > tip(leader)
+    }
+}
+
 pub struct Follower {
     /// What the leader was last told.
     told: Progress,
     has_answered: bool,
+    /// The leader's end when the round began.
+    whole_at: Offset,
     /// Where the next copy begins. It is past the log's end if compaction left nothing between.
     next: Offset,
     /// The leader's, which may be beyond what is flushed here.
@@ -29,9 +42,10 @@ pub struct Follower {
 
 impl Follower {
     /// `log_end` is that of a log that is aligned with the leader's.
-    pub fn new(partition: PartitionId, epoch: LeaderEpoch, round: u32, log_end: Offset) -> Self {
+    pub fn new(lead: &Lead, log_end: Offset) -> Self {
         Self {
-            told: Progress { in_step: true, ..Self::refusal(partition, epoch, round) },
+            told: Self::answer(lead, Stance::InStep),
+            whole_at: lead.outline.end,
             has_answered: false,
             next: log_end,
             watermark: Offset(0),
@@ -40,14 +54,14 @@ impl Follower {
         }
     }
 
-    /// Tells the leader to begin another round.
-    pub fn refusal(partition: PartitionId, epoch: LeaderEpoch, round: u32) -> Progress {
-        let (flushed, deleted_below) = (Offset(0), Offset(0));
-        Progress { partition, epoch, round, in_step: false, flushed, deleted_below }
+    /// An answer that names no offsets.
+    pub fn answer(lead: &Lead, stance: Stance) -> Progress {
+        let (&Lead { partition, epoch, round, .. }, none) = (lead, Offset(0));
+        Progress { partition, epoch, round, stance, flushed: none, deleted_below: none }
     }
 
     pub fn farewell(self) -> Progress {
-        Progress { in_step: false, ..self.told }
+        Progress { stance: Stance::Lost, ..self.told }
     }
 
     pub fn is_in_round_of(&self, copy: &Copied) -> bool {
@@ -65,6 +79,12 @@ impl Follower {
 
     pub fn committed(&self, flushed: Offset) -> Offset {
         self.watermark.min(flushed)
+    }
+
+    /// Whether it has flushed all that was committed before this round. The rest it has
+    /// acknowledged in this run, or it is not in sync.
+    pub fn is_whole(&self) -> bool {
+        self.has_answered && self.told.flushed >= self.whole_at
     }
 
     /// Whether a deletion of the records below `offset` is yet to be begun.

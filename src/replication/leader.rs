@@ -11,6 +11,16 @@ use crate::peer::Progress;
 /// A controller that can be reached decides a proposal much sooner.
 const PROPOSAL_PATIENCE: Duration = Duration::from_millis(500);
 
+/// What a replica knows of its own log. A restart may have cost it its last write, since damage to
+/// that looks like a write that never ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trust {
+    /// It lacks nothing that it has acknowledged.
+    Whole,
+    Restarted,
+    Crashed,
+}
+
 pub struct Leader {
     pub epoch: LeaderEpoch,
     /// One for each of the other replicas.
@@ -18,11 +28,14 @@ pub struct Leader {
     /// A follower joins only once it cannot bring back the records below this.
     pub deleted_below: Offset,
     partition: PartitionId,
+    /// Until it is `Whole`, the leader only inquires whether a follower is ahead.
+    trust: Trust,
     /// The log's end when the epoch began. No earlier leader has committed anything beyond it.
     epoch_start: Offset,
-    /// These three are as the controller has recorded them.
+    /// These four are as the controller has recorded them.
     version: u32,
     in_sync: BrokerIds,
+    eligible: BrokerIds,
     min_in_sync: usize,
     /// It may take effect at any time until the recorded version changes, and never after.
     pending: Option<Box<Proposal>>,
@@ -31,15 +44,22 @@ pub struct Leader {
 }
 
 impl Leader {
-    pub fn new(partition: PartitionId, state: &PartitionState, log_end: Offset) -> Self {
+    pub fn new(
+        partition: PartitionId,
+        state: &PartitionState,
+        log_end: Offset,
+        trust: Trust,
+    ) -> Self {
         let mut leader = Self {
             epoch: state.leader_epoch,
             feeds: Vec::new(),
             deleted_below: Offset(0),
             partition,
+            trust,
             epoch_start: log_end,
             version: state.version,
             in_sync: BrokerIds::new(),
+            eligible: BrokerIds::new(),
             min_in_sync: 0,
             pending: None,
             stuck: Duration::ZERO,
@@ -55,12 +75,50 @@ impl Leader {
         }
         (self.version, self.min_in_sync) = (state.version, state.min_in_sync.into());
         self.in_sync.clone_from(&state.in_sync);
+        self.eligible.clone_from(&state.eligible);
         self.feeds.retain(|feed| state.replicas.contains(&feed.follower));
         for &id in &state.replicas {
             if id != state.leader && self.feeds.iter().all(|feed| feed.follower != id) {
                 self.feeds.push(Feed::new(id));
             }
         }
+    }
+
+    pub fn is_sure(&self) -> bool {
+        self.trust == Trust::Whole
+    }
+
+    /// Takes stock of an inquiry, and returns whether that has ended it. A follower that is ahead
+    /// and has a claim is asked to take over instead.
+    pub fn conclude_inquiry(&mut self, max_lag: Duration) -> bool {
+        if self.is_sure() || self.pending.is_some() {
+            return false;
+        }
+        let may_lead = |feed: &&Feed| {
+            let claims = [&self.in_sync, &self.eligible];
+            feed.may_join && claims.iter().any(|ids| ids.contains(&feed.follower))
+        };
+        let rivals = || self.feeds.iter().filter(may_lead);
+        if let Some(feed) = rivals().find(|feed| feed.is_ahead() == Some(true)) {
+            self.pending =
+                Some(Box::new(Proposal { successor: Some(feed.follower), ..self.draft() }));
+            return false;
+        }
+        // One that is in sync is waited for until it has left the set.
+        let is_awaited = |feed: &Feed| match self.in_sync.contains(&feed.follower) {
+            true => feed.is_ahead() != Some(false),
+            false => may_lead(&feed) && feed.is_ahead().is_none() && feed.lag() <= max_lag,
+        };
+        // Nothing can be committed without another replica anyway, and that may have the last write.
+        let lacks_a_witness = self.trust == Trust::Crashed
+            && self.is_frozen()
+            && self.feeds.iter().all(|feed| feed.is_ahead().is_none());
+        if lacks_a_witness || self.feeds.iter().any(is_awaited) {
+            return false;
+        }
+        self.trust = Trust::Whole;
+        self.feeds.iter_mut().for_each(Feed::begin_anew);
+        true
     }
 
     /// While too few are in sync the watermark stands still, so those that left still hold all
@@ -79,7 +137,7 @@ impl Leader {
     pub fn committed(&self, flushed: Offset) -> Option<Offset> {
         let least =
             self.members().try_fold(flushed, |least, feed| Some(least.min(feed.flushed()?)));
-        least.filter(|_| !self.is_frozen())
+        least.filter(|_| self.is_sure() && !self.is_frozen())
     }
 
     /// Until then, an earlier leader may have shown clients a higher watermark.
@@ -128,7 +186,9 @@ impl Leader {
         let is_stuck = self.pending.is_some() && !laggards.is_empty();
         self.stuck = if is_stuck { self.stuck + elapsed } else { Duration::ZERO };
         self.propose(marks.watermark, laggards);
-        is_busy || self.pending.is_some()
+        is_busy
+            || self.pending.is_some()
+            || (!self.is_sure() && self.feeds.iter().any(|it| it.may_join))
     }
 
     fn propose(&mut self, watermark: Offset, leave: Vec<BrokerId>) {
@@ -141,9 +201,13 @@ impl Leader {
         let outside = outside.filter(|feed| feed.deleted_below() >= Some(self.deleted_below));
         let join: Vec<BrokerRun> = outside.filter_map(|feed| feed.joins_at(threshold)).collect();
         if !join.is_empty() || !leave.is_empty() {
-            let (partition, version) = (self.partition, self.version);
-            self.pending = Some(Box::new(Proposal { partition, version, join, leave }));
+            self.pending = Some(Box::new(Proposal { join, leave, ..self.draft() }));
         }
+    }
+
+    fn draft(&self) -> Proposal {
+        let (partition, version) = (self.partition, self.version);
+        Proposal { partition, version, join: Vec::new(), leave: Vec::new(), successor: None }
     }
 
     fn members(&self) -> impl Iterator<Item = &Feed> {

@@ -7,8 +7,8 @@ mod follower;
 mod leader;
 
 pub use feed::{Feed, Marks, Step, Ticket};
-pub use follower::{Follower, agreement};
-pub use leader::Leader;
+pub use follower::{Follower, agreement, is_ahead};
+pub use leader::{Leader, Trust};
 
 #[cfg(test)]
 mod tests;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::*;
 use crate::ids::{BrokerId, BrokerRun, Incarnation, LeaderEpoch, Offset, PartitionId, TopicId};
 use crate::metadata::PartitionState;
-use crate::peer::{Copied, Progress};
+use crate::peer::{Copied, Lead, Progress, Stance};
 use crate::runtime::Budget;
 use crate::storage::{Origin, Outline};
 
@@ -37,7 +37,11 @@ fn marks(watermark: i64) -> Marks {
 
 /// Both followers have been asked to align, in round 1.
 fn leader(in_sync: &[i32]) -> Leader {
-    let mut leader = Leader::new(PARTITION, &state(0, in_sync), Offset(EPOCH_START));
+    leader_with(&state(0, in_sync), Trust::Whole)
+}
+
+fn leader_with(state: &PartitionState, trust: Trust) -> Leader {
+    let mut leader = Leader::new(PARTITION, state, Offset(EPOCH_START), trust);
     for feed in &mut leader.feeds {
         feed.may_join = true;
         feed.connect(Some(run(feed.follower.0)));
@@ -46,8 +50,18 @@ fn leader(in_sync: &[i32]) -> Leader {
     leader
 }
 
+fn lead(end: i64) -> Lead {
+    Lead {
+        partition: PARTITION,
+        epoch: EPOCH,
+        round: 1,
+        outline: outline(0, &[], end),
+        is_inquiry: false,
+    }
+}
+
 fn progress(flushed: i64) -> Progress {
-    Progress { in_step: true, flushed: Offset(flushed), ..Follower::refusal(PARTITION, EPOCH, 1) }
+    Progress { flushed: Offset(flushed), ..Follower::answer(&lead(0), Stance::InStep) }
 }
 
 fn hear(leader: &mut Leader, follower: usize, flushed: i64, watermark: i64) {
@@ -200,6 +214,46 @@ fn a_follower_that_compaction_has_robbed_of_a_tombstone_is_aligned_anew() {
     assert_eq!(leader.feeds[1].next_step(purged, Offset(100)), Some(Step::Lead { round: 2 }));
 }
 
+/// Returns whether the inquiry has ended.
+fn answer(leader: &mut Leader, follower: usize, stance: Stance) -> bool {
+    leader.on_progress(follower - 2, &Follower::answer(&lead(0), stance), Offset(0));
+    leader.conclude_inquiry(MAX_LAG)
+}
+
+#[test]
+fn a_restarted_leader_begins_once_no_member_is_ahead() {
+    let mut leader = leader_with(&state(0, &[1, 2, 3]), Trust::Restarted);
+    assert!(!answer(&mut leader, 2, Stance::NotAhead));
+    assert!(answer(&mut leader, 3, Stance::NotAhead));
+    assert_eq!(leader.feeds[0].next_step(marks(0), Offset(100)), Some(Step::Lead { round: 2 }));
+}
+
+#[test]
+fn a_restarted_leader_hands_over_only_to_a_longer_log_with_a_claim() {
+    let mut leader = leader_with(&state(0, &[1, 2]), Trust::Crashed);
+    assert!(!answer(&mut leader, 3, Stance::Ahead) && leader.proposal().is_none());
+    assert!(!answer(&mut leader, 2, Stance::Ahead));
+    assert_eq!(leader.proposal().unwrap().successor, Some(BrokerId(2)));
+}
+
+#[test]
+fn a_leader_that_crashed_does_not_go_on_alone_while_nothing_can_be_committed() {
+    for (trust, begins) in [(Trust::Restarted, true), (Trust::Crashed, false)] {
+        let mut leader = leader_with(&state(0, &[1]), trust);
+        assert_eq!(leader.conclude_inquiry(MAX_LAG), begins);
+        assert_eq!(answer(&mut leader, 3, Stance::NotAhead), !begins);
+    }
+}
+
+#[test]
+fn a_later_epoch_is_ahead_of_a_longer_log() {
+    let leader = outline(0, &[(0, 0), (2, 10)], 20);
+    assert!(is_ahead(&outline(0, &[(0, 0), (2, 10)], 21), &leader));
+    assert!(is_ahead(&outline(0, &[(0, 0), (3, 10)], 11), &leader));
+    assert!(!is_ahead(&outline(0, &[(0, 0)], 30), &leader));
+    assert!(!is_ahead(&leader, &leader));
+}
+
 fn outline(start: i64, epochs: &[(i32, i64)], end: i64) -> Outline {
     Outline {
         start: Offset(start),
@@ -228,7 +282,7 @@ fn logs_agree_up_to_where_the_first_leaves_their_last_common_epoch() {
 
 #[test]
 fn a_follower_reports_only_what_it_has_flushed() {
-    let mut follower = Follower::new(PARTITION, EPOCH, 1, Offset(10));
+    let mut follower = Follower::new(&lead(20), Offset(10));
     assert_eq!(follower.news(Offset(8), Offset(10)), None);
     assert_eq!(follower.news(Offset(10), Offset(10)), Some(progress(10)));
     let copy = |from, until| Copied {
@@ -247,6 +301,8 @@ fn a_follower_reports_only_what_it_has_flushed() {
     assert!(follower.accept(&copy(10, 20)));
     assert_eq!(follower.news(Offset(10), Offset(17)), None);
     assert_eq!(follower.committed(Offset(10)), Offset(10));
+    assert!(!follower.is_whole());
     // Compaction has left nothing from 17 to 20.
     assert_eq!(follower.news(Offset(17), Offset(17)), Some(progress(20)));
+    assert!(follower.is_whole());
 }

@@ -11,6 +11,7 @@ use kafka_protocol::ResponseError;
 use super::fetch::Bell;
 use super::replication::{Agenda, Replica, Tick};
 use crate::ids::{LeaderEpoch, Offset};
+use crate::replication::Trust;
 use crate::runtime::Runtime;
 use crate::storage::{AppendError, Appended, Log, LogObserver, ReadError, Store};
 
@@ -42,11 +43,11 @@ pub struct Partition<R: Runtime> {
 }
 
 impl<R: Runtime> Partition<R> {
-    pub fn new(store: Rc<Store<R>>, log: Rc<Log>, agenda: Rc<Agenda<R>>) -> Rc<Self> {
+    pub fn new(store: Rc<Store<R>>, log: Rc<Log>, agenda: Rc<Agenda<R>>, trust: Trust) -> Rc<Self> {
         Rc::new_cyclic(|partition: &Weak<Self>| {
             log.observe(partition.clone());
             Self {
-                replica: Replica::new(partition.clone(), agenda),
+                replica: Replica::new(partition.clone(), agenda, trust),
                 watermark: Cell::new(log.stored_watermark()),
                 store,
                 log,

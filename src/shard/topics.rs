@@ -10,6 +10,7 @@ use super::partition::Partition;
 use crate::ids::{BrokerRun, PartitionId};
 use crate::metadata::{ClusterImage, Topic};
 use crate::peer::Credentials;
+use crate::replication::Trust;
 use crate::runtime::Runtime;
 use crate::storage::directory::DataDirectory;
 use crate::storage::{Claim, Log, LogConfig, LogSpec, Store, layout};
@@ -45,19 +46,22 @@ impl<R: Runtime> Shard<R> {
         let recoveries = directories.iter().map(|directory| {
             Store::recover(self.runtime.clone(), directory, self.id, self.limits.store, claim)
         });
+        let has_crashed = directories.iter().any(|directory| directory.has_crashed);
+        let trust = if has_crashed { Trust::Crashed } else { Trust::Restarted };
         let mut recovery = Recovery { found_unknown: Vec::new(), damaged: Vec::new() };
         for recovered in join_all(recoveries).await {
             let (store, unknown) = recovered?;
             for log in store.logs() {
                 self.check_recovered(&store, &log, &image)?;
                 recovery.damaged.extend(log.is_damaged().then(|| log.id()));
-                self.adopt(&store, log);
+                self.adopt(&store, log, trust);
             }
             self.stores.borrow_mut().push(store);
             recovery.found_unknown.push(unknown);
         }
         for topic in image.topics() {
-            self.own_partitions(topic).for_each(|id| _ = self.find_or_create(topic, id, &[]));
+            self.own_partitions(topic)
+                .for_each(|id| _ = self.find_or_create(topic, id, &[], trust));
         }
         Ok(recovery)
     }
@@ -125,7 +129,7 @@ impl<R: Runtime> Shard<R> {
             before.and_then(|before| version(before, id.index)) != version(topic, id.index)
         };
         for (count, id) in (1..).zip(self.own_partitions(topic).filter(is_changed)) {
-            let partition = self.find_or_create(topic, id, failed);
+            let partition = self.find_or_create(topic, id, failed, Trust::Whole);
             partition.log.configure(LogConfig::from(&topic.config));
             self.assign(&partition, topic);
             if count % PARTITIONS_A_TURN == 1 {
@@ -187,7 +191,13 @@ impl<R: Runtime> Shard<R> {
         topic.partition_ids().filter(|&id| self.owns(topic, id))
     }
 
-    fn find_or_create(&self, topic: &Topic, id: PartitionId, failed: &[usize]) -> Rc<Partition<R>> {
+    fn find_or_create(
+        &self,
+        topic: &Topic,
+        id: PartitionId,
+        failed: &[usize],
+        trust: Trust,
+    ) -> Rc<Partition<R>> {
         if let Some(partition) = self.partitions.borrow().get(&id) {
             return partition.clone();
         }
@@ -197,11 +207,11 @@ impl<R: Runtime> Shard<R> {
         let (_, store) = turns
             .min_by_key(|(index, store)| (failed.contains(index), store.log_count()))
             .expect("there is a data directory");
-        self.adopt(store, store.create_log(log_spec(topic, id)))
+        self.adopt(store, store.create_log(log_spec(topic, id)), trust)
     }
 
-    fn adopt(&self, store: &Rc<Store<R>>, log: Rc<Log>) -> Rc<Partition<R>> {
-        let partition = Partition::new(store.clone(), log, self.agenda.clone());
+    fn adopt(&self, store: &Rc<Store<R>>, log: Rc<Log>, trust: Trust) -> Rc<Partition<R>> {
+        let partition = Partition::new(store.clone(), log, self.agenda.clone(), trust);
         self.partitions.borrow_mut().insert(partition.log.id(), partition.clone());
         if store.has_failed() {
             partition.follow_log();

@@ -10,6 +10,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
+use super::journal;
 use super::layout::{self, DELETED_SUFFIX, PARTITION_METADATA};
 use crate::ids::{PartitionId, ShardId, TopicId};
 use crate::runtime::{DirectoryEntry, Runtime};
@@ -48,6 +49,8 @@ pub trait Catalog {
 
 pub struct DataDirectory {
     pub root: PathBuf,
+    /// The last run has left journal files, which a clean stop removes.
+    pub has_crashed: bool,
     pub(super) previous_run: Option<Run>,
     pub(super) run: Run,
     pub(super) partitions: Vec<(PartitionId, Vec<DirectoryEntry>)>,
@@ -79,7 +82,10 @@ impl DataDirectory {
         let previous_run = runs.min_by_key(|run| run.number);
         // A killed start may have dropped the run before that one without flushing.
         runtime.flush_directory(&journal).await?;
+        let mut has_crashed = false;
         if let Some(run) = &previous_run {
+            let files = runtime.list_directory(&run.path).await?;
+            has_crashed = files.iter().any(|file| file.name.ends_with(journal::SUFFIX));
             // Files are removed on a checkpoint's word, so a killed broker's last must not go back.
             runtime.flush_directory(&run.path).await?;
         }
@@ -95,7 +101,13 @@ impl DataDirectory {
         let run = Run::new(&journal, previous_run.as_ref().map_or(1, |run| run.number + 1), shards);
         runtime.create_directory(&run.path).await?;
         runtime.flush_directory(&journal).await?;
-        Ok(Self { root: root.to_owned(), previous_run, run, partitions: partitions.into_inner() })
+        Ok(Self {
+            root: root.to_owned(),
+            has_crashed,
+            previous_run,
+            run,
+            partitions: partitions.into_inner(),
+        })
     }
 
     /// Rises with every start that has got through its recovery.

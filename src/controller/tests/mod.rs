@@ -139,6 +139,7 @@ impl Cluster {
     fn proposal(&self, join: &[i32], leave: &[i32]) -> Proposal {
         let join = join.iter().map(|&id| self.run(id)).collect();
         Proposal {
+            successor: None,
             partition: self.id(),
             version: self.state().version,
             join,

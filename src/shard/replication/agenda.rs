@@ -79,6 +79,7 @@ impl<R: Runtime> Shard<R> {
             let (may_report, mut proposals) = (!agenda.is_reporting.get(), Vec::new());
             for some in agenda.partitions.take().chunks(256) {
                 for partition in some {
+                    self.conclude_inquiry(partition);
                     let is_busy = partition.tick(agenda.now.get(), max_lag);
                     partition.replica.is_on_agenda.set(is_busy);
                     agenda.partitions.borrow_mut().extend(is_busy.then(|| partition.clone()));

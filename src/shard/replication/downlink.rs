@@ -110,7 +110,12 @@ impl<R: Runtime> Downlink<R> {
         self.wake.notify_one();
     }
 
-    async fn stay_connected(self: &Rc<Self>, shard: &Shard<R>, endpoint: &Endpoint, to: ShardId) {
+    async fn stay_connected(
+        self: &Rc<Self>,
+        shard: &Rc<Shard<R>>,
+        endpoint: &Endpoint,
+        to: ShardId,
+    ) {
         let mut has_complained = false;
         loop {
             let error = match shard.dial(self.run.id, endpoint, Purpose::Replication(to)).await {
@@ -147,14 +152,17 @@ impl<R: Runtime> Downlink<R> {
 
     async fn receive(
         &self,
-        shard: &Shard<R>,
+        shard: &Rc<Shard<R>>,
         channel: &Channel<R>,
     ) -> Result<Infallible, PeerError> {
         loop {
             let Message::Progress(reports) = channel.receive().await? else { continue };
             for progress in reports {
                 let partition = shard.partitions.borrow().get(&progress.partition).cloned();
-                partition.inspect(|partition| partition.on_progress(self, &progress));
+                if let Some(partition) = partition {
+                    partition.on_progress(self, &progress);
+                    shard.conclude_inquiry(&partition);
+                }
             }
             self.wake.notify_one();
             shard.runtime.yield_if_due().await;
@@ -184,8 +192,14 @@ impl<R: Runtime> Downlink<R> {
             match step.flatten() {
                 None => {}
                 Some((epoch, Step::Lead { round })) => {
-                    let outline = log.outline();
-                    frames.leads.push(Lead { partition: log.id(), epoch, round, outline });
+                    let (outline, is_inquiry) = (log.outline(), partition.leads_in().is_none());
+                    frames.leads.push(Lead {
+                        partition: log.id(),
+                        epoch,
+                        round,
+                        outline,
+                        is_inquiry,
+                    });
                 }
                 Some((epoch, Step::Copy(ticket))) => {
                     let (origin, until) = log.origin(ticket.from);

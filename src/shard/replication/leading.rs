@@ -13,7 +13,7 @@ use super::downlink::Downlink;
 use crate::ids::{LeaderEpoch, Offset};
 use crate::metadata::{ClusterImage, PartitionState, Proposal, Standing};
 use crate::peer::Progress;
-use crate::replication::{Feed, Leader, Marks};
+use crate::replication::{Feed, Leader, Marks, Trust};
 use crate::runtime::Runtime;
 use crate::shard::Shard;
 use crate::shard::partition::Partition;
@@ -79,9 +79,23 @@ impl<R: Runtime> Shard<R> {
     }
 }
 
+impl<R: Runtime> Shard<R> {
+    /// Lets a restarted leader begin, if it has heard enough from its followers.
+    pub(super) fn conclude_inquiry(self: &Rc<Self>, partition: &Rc<Partition<R>>) {
+        let max_lag = self.config.cluster.as_ref().map_or(Duration::ZERO, |it| it.replica_max_lag);
+        if partition.leading(|leading| leading.leader.conclude_inquiry(max_lag)) != Some(true) {
+            return;
+        }
+        partition.replica.trust.set(Trust::Whole);
+        let image = self.latest_image();
+        image.topic_by_id(partition.log.id().topic).inspect(|topic| self.assign(partition, topic));
+    }
+}
+
 impl<R: Runtime> Partition<R> {
+    /// The epoch in which it serves clients, if it does.
     pub fn leads_in(&self) -> Option<LeaderEpoch> {
-        self.leading(|leading| leading.leader.epoch)
+        self.leading(|Leading { leader, .. }| leader.is_sure().then_some(leader.epoch))?
     }
 
     /// Whether too few replicas are in sync for anything to be committed.

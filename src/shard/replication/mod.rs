@@ -20,7 +20,7 @@ use super::Shard;
 use super::partition::Partition;
 use crate::ids::{BrokerId, LeaderEpoch, Offset, PartitionId};
 use crate::metadata::Topic;
-use crate::replication::{Follower, Leader};
+use crate::replication::{Follower, Leader, Trust};
 use crate::runtime::Runtime;
 use leading::Leading;
 use uplink::Uplink;
@@ -36,6 +36,7 @@ pub struct Replica<R: Runtime> {
     leadership: Cell<(BrokerId, LeaderEpoch)>,
     /// The latest of that leadership. An earlier one may still arrive on a broken connection.
     round: Cell<u32>,
+    trust: Cell<Trust>,
     role: RefCell<Role<R>>,
 }
 
@@ -61,13 +62,14 @@ pub struct ReplicaStatus {
 }
 
 impl<R: Runtime> Replica<R> {
-    pub fn new(partition: Weak<Partition<R>>, agenda: Rc<Agenda<R>>) -> Self {
+    pub fn new(partition: Weak<Partition<R>>, agenda: Rc<Agenda<R>>, trust: Trust) -> Self {
         Self {
             partition,
             agenda,
             is_on_agenda: Cell::new(false),
             leadership: Cell::new(NO_LEADERSHIP),
             round: Cell::new(0),
+            trust: Cell::new(trust),
             role: RefCell::new(Role::Idle),
         }
     }
@@ -121,12 +123,14 @@ impl<R: Runtime> Shard<R> {
             partition.step_down();
         }
         if state.leader == me.id && matches!(*replica.role.borrow(), Role::Idle) {
-            let mut leader = Leader::new(id, state, partition.log.end_offset());
+            let (log_end, trust) = (partition.log.end_offset(), replica.trust.get());
+            let mut leader = Leader::new(id, state, log_end, trust);
             // An earlier leader may have promised this start to a client.
             leader.deleted_below = partition.log.start_offset();
             replica.role.replace(Role::Leading(Leading::new(leader)));
         }
         self.update_leader(partition, state, &image);
+        self.conclude_inquiry(partition);
         if topic.is_internal() {
             self.follow_leadership(partition);
         }

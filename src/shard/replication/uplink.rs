@@ -9,8 +9,8 @@ use tokio::sync::Notify;
 
 use super::Role;
 use crate::ids::{BrokerId, Offset};
-use crate::peer::{Channel, Copied, Lead, Message, PeerError, Progress};
-use crate::replication::{Follower, agreement};
+use crate::peer::{Channel, Copied, Lead, Message, PeerError, Progress, Stance};
+use crate::replication::{Follower, Trust, agreement, is_ahead};
 use crate::runtime::Runtime;
 use crate::shard::Shard;
 use crate::shard::partition::Partition;
@@ -75,10 +75,16 @@ impl<R: Runtime> Shard<R> {
                 && partition.log.is_writable()
         };
         let Some(partition) = self.partition(lead.partition).ok().filter(accepts) else {
-            return uplink.report(Follower::refusal(lead.partition, lead.epoch, lead.round));
+            return uplink.report(Follower::answer(&lead, Stance::Lost));
         };
         partition.replica.round.set(lead.round);
-        let agreed = agreement(&partition.log.outline(), &lead.outline);
+        let own = partition.log.outline();
+        if lead.is_inquiry {
+            let stance =
+                if is_ahead(&own, &lead.outline) { Stance::Ahead } else { Stance::NotAhead };
+            return uplink.report(Follower::answer(&lead, stance));
+        }
+        let agreed = agreement(&own, &lead.outline);
         if !partition.store.needs_alignment(&partition.log, agreed, &lead.outline) {
             return partition.follow(uplink, &lead);
         }
@@ -111,7 +117,7 @@ impl<R: Runtime> Shard<R> {
         if aligned.is_ok() && partition.replica.leadership.get() == (uplink.leader, lead.epoch) {
             return partition.follow(uplink, lead);
         }
-        uplink.report(Follower::refusal(lead.partition, lead.epoch, lead.round));
+        uplink.report(Follower::answer(lead, Stance::Lost));
         self.latest_image()
             .topic_by_id(log.id().topic)
             .inspect(|topic| self.assign(partition, topic));
@@ -152,7 +158,7 @@ impl<R: Runtime> Shard<R> {
 
 impl<R: Runtime> Partition<R> {
     fn follow(&self, uplink: &Rc<Uplink>, lead: &Lead) {
-        let follower = Follower::new(lead.partition, lead.epoch, lead.round, self.log.end_offset());
+        let follower = Follower::new(lead, self.log.end_offset());
         self.replica.role.replace(Role::Following(follower, uplink.clone()));
         self.advance_as_follower();
     }
@@ -161,6 +167,9 @@ impl<R: Runtime> Partition<R> {
         let Some(committed) = self.following(|follower, uplink| {
             let flushed = self.log.flushed_offset();
             follower.news(flushed, self.log.end_offset()).inspect(|news| uplink.report(*news));
+            if follower.is_whole() {
+                self.replica.trust.set(Trust::Whole);
+            }
             follower.committed(flushed)
         }) else {
             return;

@@ -22,6 +22,7 @@ use super::store::StoreLimits;
 use crate::ids::ShardId;
 use crate::runtime::{BLOCK_BYTES, DirectFile, Runtime};
 
+pub const SUFFIX: &str = ".journal";
 const MAX_FRAME_BYTES: usize = 2 << 20;
 /// Files double from the first size to the largest, so that a quiet broker takes little space.
 const FIRST_FILE_BYTES: usize = 1 << 20;
@@ -62,11 +63,11 @@ struct State<F> {
 }
 
 fn file_name(shard: ShardId, salt: u64) -> String {
-    format!("shard-{shard}-{salt:016x}.journal")
+    format!("shard-{shard}-{salt:016x}{SUFFIX}")
 }
 
 fn parse_salt(name: &str, shard: ShardId) -> Option<u64> {
-    let digits = name.strip_suffix(".journal")?.rsplit_once('-')?.1;
+    let digits = name.strip_suffix(SUFFIX)?.rsplit_once('-')?.1;
     u64::from_str_radix(digits, 16).ok().filter(|&salt| file_name(shard, salt) == name)
 }
 
