@@ -40,6 +40,8 @@ pub struct Context<'a> {
     pub now: Instant,
     pub wall_clock_ms: i64,
     pub image: &'a ClusterImage,
+    /// Too few of the partition's replicas are in sync for anything to be committed.
+    pub is_frozen: bool,
 }
 
 pub struct Coordinator {

@@ -65,7 +65,11 @@ impl Offsets {
 impl Coordinator {
     pub fn commit(&mut self, request: &OffsetCommitRequest, context: &Context<'_>) -> Codes {
         let group = &**request.group_id;
-        let admitted = self.admit_commit(request, context);
+        let admitted = match context.is_frozen {
+            // Its retries would pile up in the log, and take effect though they were refused.
+            true => Err(ResponseError::CoordinatorNotAvailable),
+            false => self.admit_commit(request, context),
+        };
         let metadata_max_bytes = self.config.offset_metadata_max_bytes.min(MAX_STRING_BYTES);
         let expires_at_ms = (request.retention_time_ms != DEFAULT_RETENTION)
             .then(|| context.wall_clock_ms.saturating_add(request.retention_time_ms).max(0));

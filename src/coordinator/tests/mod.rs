@@ -147,7 +147,12 @@ impl Rig {
     /// Commits the handler's records at once.
     fn run<T>(&mut self, handler: impl FnOnce(&mut Coordinator, &Context<'_>) -> T) -> T {
         let wall_clock_ms = 1_800_000_000_000 + self.elapsed.as_millis() as i64;
-        let context = Context { now: self.start + self.elapsed, wall_clock_ms, image: &self.image };
+        let context = Context {
+            now: self.start + self.elapsed,
+            wall_clock_ms,
+            image: &self.image,
+            is_frozen: false,
+        };
         let reply = handler(&mut self.coordinator, &context);
         let Effects { batches, answers } = self.coordinator.take_effects();
         self.log.extend(batches);

@@ -93,8 +93,8 @@ impl<R: Runtime> Host<R> {
             State::Discarded => return drop(reply.send(Err(CoordinatorNotAvailable))),
         };
         let (now, wall_clock_ms) = (shard.runtime.now(), shard.runtime.wall_clock_ms());
-        let image = &shard.latest_image();
-        let outcome = handler(coordinator, &Context { now, wall_clock_ms, image });
+        let (image, is_frozen) = (&shard.latest_image(), self.partition.is_frozen());
+        let outcome = handler(coordinator, &Context { now, wall_clock_ms, image, is_frozen });
         let Effects { batches, answers } = coordinator.take_effects();
         if coordinator.next_deadline().is_some_and(|due| self.alarm.get().is_none_or(|at| due < at))
         {

@@ -1,8 +1,8 @@
 //! The connection on which one shard feeds its partitions' followers on one shard of another broker.
 //!
 //! Partitions with something to send queue up, and each turn sends what they have in as few frames
-//! as it can. What is sent and not yet flushed is bounded by a window, of which followers that are
-//! catching up get only half.
+//! as it can. What is sent and not yet flushed is bounded by a window. Partitions that the follower
+//! is catching up with go second, and have a smaller window of their own.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -51,7 +51,7 @@ impl<R: Runtime> Downlinks<R> {
     pub(super) fn wake(&self) {
         let links = self.0.borrow();
         let waiting =
-            links.values().filter(|link| link.queues.borrow().iter().any(|it| !it.is_empty()));
+            links.values().filter(|link| link.lanes.iter().any(|it| !it.queue.borrow().is_empty()));
         waiting.for_each(|link| link.wake.notify_one());
     }
 }
@@ -59,11 +59,15 @@ impl<R: Runtime> Downlinks<R> {
 pub struct Downlink<R: Runtime> {
     run: BrokerRun,
     channel: RefCell<Option<Rc<Channel<R>>>>,
-    window: Rc<Budget>,
-    /// Those whose watermark waits for this follower, and those that it is catching up with.
-    queues: RefCell<[VecDeque<Rc<Partition<R>>>; 2]>,
+    /// For the partitions whose watermark waits for this follower, and for the others.
+    lanes: [Lane<R>; 2],
     wake: Notify,
     closed: Notify,
+}
+
+struct Lane<R: Runtime> {
+    queue: RefCell<VecDeque<Rc<Partition<R>>>>,
+    window: Rc<Budget>,
 }
 
 /// A copy whose records are being read.
@@ -72,6 +76,7 @@ struct Order {
     ticket: Ticket,
     origin: Origin,
     reading: Reading,
+    window: Rc<Budget>,
 }
 
 impl<R: Runtime> Shard<R> {
@@ -82,8 +87,10 @@ impl<R: Runtime> Shard<R> {
             let link = Rc::new(Downlink {
                 run,
                 channel: RefCell::new(None),
-                window: Budget::new(self.limits.window_bytes),
-                queues: RefCell::default(),
+                lanes: [1, 2].map(|part| Lane {
+                    queue: RefCell::default(),
+                    window: Budget::new(self.limits.window_bytes / part),
+                }),
                 wake: Notify::new(),
                 closed: Notify::new(),
             });
@@ -92,7 +99,7 @@ impl<R: Runtime> Shard<R> {
             self.runtime.spawn(async move {
                 task.closed.notified().or(task.stay_connected(&shard, &endpoint, to)).await;
                 task.channel.take();
-                task.queues.take();
+                task.lanes.iter().for_each(|lane| drop(lane.queue.take()));
             });
             link
         };
@@ -106,7 +113,7 @@ impl<R: Runtime> Downlink<R> {
     }
 
     pub fn queue(&self, partition: Rc<Partition<R>>, is_awaited: bool) {
-        self.queues.borrow_mut()[usize::from(!is_awaited)].push_back(partition);
+        self.lanes[usize::from(!is_awaited)].queue.borrow_mut().push_back(partition);
         self.wake.notify_one();
     }
 
@@ -183,7 +190,7 @@ impl<R: Runtime> Downlink<R> {
     /// Returns whether there is nothing more that may be sent now.
     fn take_turn(self: &Rc<Self>, shard: &Shard<R>, frames: &mut Frames<'_, R>) -> bool {
         for _ in 0..MAX_ENTRIES_A_FRAME {
-            let Some(partition) = self.next_in_line() else { return true };
+            let Some((partition, window)) = self.next_in_line() else { return true };
             partition.leave_queue(self);
             let (store, log) = (&partition.store, &partition.log);
             let step = partition.with_feed(self, |feed, epoch, marks| {
@@ -203,10 +210,11 @@ impl<R: Runtime> Downlink<R> {
                 }
                 Some((epoch, Step::Copy(ticket))) => {
                     let (origin, until) = log.origin(ticket.from);
-                    let mut reading = Reading::for_follower(ticket.from, until, self.copy_bytes());
+                    let mut reading =
+                        Reading::for_follower(ticket.from, until, copy_bytes(&window));
                     store.read_memory(log, &mut reading);
                     let is_ready = reading.is_done() || reading.next > ticket.from;
-                    let order = Order { epoch, ticket, origin, reading };
+                    let order = Order { epoch, ticket, origin, reading, window };
                     match is_ready {
                         true => self.deliver(&partition, order, frames),
                         false => self.read_disk(shard, partition, order),
@@ -217,20 +225,15 @@ impl<R: Runtime> Downlink<R> {
         false
     }
 
-    fn next_in_line(&self) -> Option<Rc<Partition<R>>> {
-        let [awaited, catching_up] = &mut *self.queues.borrow_mut();
-        let room = self.window.available();
-        let first = awaited.pop_front_if(|_| room > 0);
-        first.or_else(|| catching_up.pop_front_if(|_| room > self.window.limit() / 2))
-    }
-
-    fn copy_bytes(&self) -> usize {
-        MAX_COPY_BYTES.min(self.window.limit() / 4)
+    fn next_in_line(&self) -> Option<(Rc<Partition<R>>, Rc<Budget>)> {
+        let mut open = self.lanes.iter().filter(|lane| lane.window.available() > 0);
+        open.find_map(|lane| Some((lane.queue.borrow_mut().pop_front()?, lane.window.clone())))
     }
 
     fn read_disk(self: &Rc<Self>, shard: &Shard<R>, partition: Rc<Partition<R>>, mut order: Order) {
         let at_most = partition.store.bytes_from_at_most(&partition.log, order.ticket.from);
-        let (link, room) = (self.clone(), self.window.charge(at_most.min(self.copy_bytes())));
+        let (link, room) =
+            (self.clone(), order.window.charge(at_most.min(copy_bytes(&order.window))));
         shard.runtime.spawn(async move {
             let read = partition.store.read(&partition.log, &mut order.reading).await;
             drop(room);
@@ -245,11 +248,10 @@ impl<R: Runtime> Downlink<R> {
     }
 
     fn deliver(&self, partition: &Partition<R>, order: Order, frames: &mut Frames<'_, R>) {
-        let Order { epoch, ticket, origin, reading } = order;
+        let Order { epoch, ticket, origin, reading, window } = order;
         let (until, bytes) = (reading.next, reading.records.bytes());
         let marks = partition.with_feed(self, |feed, current, marks| {
-            (current == epoch)
-                .then(|| feed.sent(ticket, until, marks, self.window.charge(bytes)))?
+            (current == epoch).then(|| feed.sent(ticket, until, marks, window.charge(bytes)))?
         });
         let Some(marks) = marks.flatten() else { return };
         let copy = Copied {
@@ -267,6 +269,10 @@ impl<R: Runtime> Downlink<R> {
         frames.push(copy, bytes);
         partition.feed_followers();
     }
+}
+
+fn copy_bytes(window: &Budget) -> usize {
+    MAX_COPY_BYTES.min(window.limit() / 4)
 }
 
 /// Gathers entries into frames, and sends the last when it is dropped.

@@ -214,3 +214,52 @@ fn after_an_unclean_election_the_others_drop_what_the_leader_lacks() {
         fixture.producer = new_producer(&mut fixture.caller, &fixture.ledger).await;
     });
 }
+
+#[test]
+fn a_leader_whose_last_write_was_damaged_in_a_power_cut_does_not_take_it_from_the_others() {
+    // With the others late, it is alone in the set, and they are only eligible.
+    for others_are_late in [false, true] {
+        with_three(&[], async move |fixture| {
+            let [leader, first, second] = fixture.roles();
+            fixture.idle(10).await;
+            let (disk, before) = (fixture.broker(leader).disk.clone(), fixture.world.now());
+            let journals = || {
+                Vec::from_iter(disk.find("/", "journal").into_iter().map(|it| (disk.read(&it), it)))
+            };
+            let earlier = journals();
+            fixture.write(1).await;
+            assert!(fixture.world.now() - before < Duration::from_secs(1), "a checkpoint has come");
+            fixture.cluster.brokers.iter().for_each(|broker| broker.cut_power());
+            let damaged = earlier.iter().zip(journals()).filter_map(|((old, _), (new, path))| {
+                Some((path, (0..old.len()).find(|&at| old[at] != new[at])?))
+            });
+            let [(path, position)] = &Vec::from_iter(damaged)[..] else { panic!("one write") };
+            disk.flip_byte(path, position + 200);
+
+            if others_are_late {
+                fixture.start(leader).await;
+                fixture.idle(10).await;
+                assert_eq!(fixture.state().eligible.len(), 2, "{first} and {second} are");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_commit_is_refused_without_effect_while_too_few_replicas_are_in_sync() {
+    with_three(&[], async |fixture| {
+        fixture.commit().await;
+        let logged = |fixture: &Fixture, id| {
+            let shards = fixture.broker(id).shards().unwrap();
+            shards.iter().flat_map(|shard| shard.replicas()).map(|it| it.end.0).sum::<i64>()
+        };
+        let [survivor, first, second] = fixture.roles();
+        fixture.idle(1).await;
+        fixture.lose(first).await;
+        fixture.lose(second).await;
+        fixture.idle(1).await;
+        let before = logged(fixture, survivor);
+        assert!(fixture.committer.commit(&mut fixture.caller).await.is_err());
+        assert_eq!(logged(fixture, survivor), before);
+    });
+}
