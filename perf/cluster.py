@@ -19,15 +19,15 @@ from functools import partial
 from typing import Any
 
 from brokers import parse_options, scratch, serving
-from network import CLIENTS, Network, private_network
-from testbed import Cluster, Server, running_cluster
+from faults import cut_off, frozen, killed
+from network import CLIENTS, private_network
+from testbed import VIOLATIONS, Cluster, Server, running_cluster
 
 Options = argparse.Namespace
 # It lasts while it is entered.
 Fault = Callable[[Server], AbstractContextManager[None]]
 
 TOPIC = "perf"
-VIOLATIONS = ["lost", "doubled", "reordered", "misplaced", "changed"]
 # From this many partitions, a failover may take a second longer.
 MANY_PARTITIONS = 10_000
 
@@ -53,28 +53,6 @@ class Row:
         spread = f"{min(self.values):,.0f} to {max(self.values):,.0f}" * (len(self.values) > 1)
         median = f"{statistics.median(self.values):,.{1 if self.least else 0}f}"
         return f"| {self.name} | {median} | {spread} | {goal} | {verdict} |"
-
-
-@contextmanager
-def killed(server: Server) -> Iterator[None]:
-    server.process.kill()
-    yield
-    server.process.wait()
-    server.start()
-
-
-@contextmanager
-def frozen(server: Server) -> Iterator[None]:
-    server.process.send_signal(signal.SIGSTOP)
-    yield
-    server.process.send_signal(signal.SIGCONT)
-
-
-@contextmanager
-def cut_off(network: Network, also: list[str], server: Server) -> Iterator[None]:
-    network.cut(server.host, [*(host.ip for host in network.hosts), *also])
-    yield
-    network.heal()
 
 
 def await_leaders(cluster: Cluster, victim: int) -> None:
@@ -164,7 +142,8 @@ def cut(options: Options) -> Iterator[Row]:
                 options, partitions, network.hosts[:1], network.hosts[1:]
             ) as cluster,
         ):
-            wholly, partly = (partial(cut_off, network, also) for also in ([CLIENTS], []))
+            servers = [host.ip for host in network.hosts]
+            wholly, partly = (partial(cut_off, network, servers + also) for also in ([CLIENTS], []))
             yield from failovers(cluster, options, "cut off", wholly, 5000, 5000)
             yield from failovers(
                 cluster, options, "cut off from all but clients", partly, None, 5000

@@ -16,6 +16,8 @@ from network import Host
 
 ZOOKEEPER_JAR = Path("/usr/share/java/zookeeper.jar")
 PATIENCE_S = 300
+# The keys of `bench verify` that must be 0.
+VIOLATIONS = ["lost", "doubled", "reordered", "misplaced", "changed"]
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
@@ -85,20 +87,35 @@ class Cluster:
         self.clients().run("topics", "--create", *flags, *(f"--config={it}" for it in settings))
         self.settle()
 
-    def settle(self) -> None:
-        """Waits until all brokers are up, all replicas in sync, and preferred ones lead."""
+    def until_whole(self) -> None:
+        """Waits until all brokers are up, and all replicas in sync."""
 
-        def is_settled() -> bool:
+        def is_whole() -> bool:
             for server in [*self.zookeepers, *self.brokers.values()]:
                 server.check()
             status = self.status()
-            if not (status and status["healthy"] and len(status["brokers"]) == len(self.brokers)):
-                return False
+            return bool(
+                status and status["healthy"] and len(status["brokers"]) == len(self.brokers)
+            )
+
+        wait_until(is_whole, "the cluster to be whole")
+
+    def settle(self) -> None:
+        """Waits until it is whole, and the preferred replicas lead."""
+
+        def is_settled() -> bool:
+            self.until_whole()
             topics = json.loads(self.clients().run("topics", "--describe", "--json"))
             partitions = [partition for topic in topics for partition in topic["partitions"]]
             return all(it["leader"] == it["replicas"][0] for it in partitions)
 
         wait_until(is_settled, "the cluster to settle")
+
+    def ends(self, topic: str) -> set[bytes]:
+        return set(self.clients().run("offsets", f"--topic={topic}").split())
+
+    def until_written(self, topic: str, earlier_ends: set[bytes]) -> None:
+        wait_until(lambda: earlier_ends.isdisjoint(self.ends(topic)), "a write to every partition")
 
     @contextmanager
     def verifying(self, topic: str, rate: int) -> Iterator[dict[str, Any]]:
@@ -106,14 +123,10 @@ class Cluster:
         flags = [f"--topic={topic}", f"--rate={rate}", "--request-timeout-ms=1000"]
         words = self.clients().words("bench", "verify", "--json", "--write-existing", *flags)
         report: dict[str, Any] = {}
-
-        def ends() -> set[bytes]:
-            return set(self.clients().run("offsets", f"--topic={topic}").split())
-
-        before = ends()
+        before = self.ends(topic)
         with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
             try:
-                wait_until(lambda: before.isdisjoint(ends()), "a write to every partition")
+                self.until_written(topic, before)
                 yield report
                 process.terminate()
                 report |= json.loads(process.communicate(timeout=PATIENCE_S)[0])
