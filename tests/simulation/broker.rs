@@ -38,6 +38,7 @@ pub struct Broker {
     /// For the next start.
     pub config: RefCell<BrokerConfig>,
     pub limits: RefCell<Limits>,
+    skew_ms: Cell<i64>,
     running: RefCell<Option<Running>>,
     started: Notify,
 }
@@ -91,6 +92,7 @@ impl Broker {
             zookeeper: zookeeper.clone(),
             limits: RefCell::new(Limits::new(&config, 1024)),
             config: RefCell::new(config),
+            skew_ms: Cell::new(0),
             running: RefCell::default(),
             started: Notify::new(),
         })
@@ -143,6 +145,7 @@ impl Broker {
 
         let (queue, backlog) = mpsc::unbounded_channel();
         world.boot(&self.host, process);
+        world.set_skew_ms(process, self.skew_ms.get());
         world.network.listen(&self.host, PORT, move |socket| _ = queue.send(socket));
         let zookeeper = (config.cluster.as_ref())
             .map(|it| self.zookeeper.client(&self.host, process, it.zookeeper_session_timeout));
@@ -211,6 +214,15 @@ impl Broker {
         assert_eq!(self.stage(), Stage::Down);
         self.note("the disk is wiped");
         self.config.borrow().log_dirs.iter().for_each(|root| self.disk.delete(root));
+    }
+
+    /// Sets the wall clock so far ahead of the true time, for this run and the later ones.
+    pub fn set_clock(&self, skew_ms: i64) {
+        self.note(format_args!("the clock is ahead by {skew_ms} ms"));
+        self.skew_ms.set(skew_ms);
+        if self.stage() != Stage::Down {
+            self.world.set_skew_ms(self.process(), skew_ms);
+        }
     }
 
     /// Holds the process still, as SIGSTOP does. Its connections stay open.

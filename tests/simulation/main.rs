@@ -6,7 +6,8 @@
 //! the tests.
 //!
 //! `CORELOG_SEEDS=17` or `CORELOG_SEEDS=1000..4000` gives the random scenarios other seeds:
-//! `CORELOG_SEEDS=17 cargo test --test simulation random_operations`.
+//! `CORELOG_SEEDS=17 cargo test --test simulation random_operations`. `tests/simulate` runs many seeds
+//! of the random cluster, and `tests/mutate` shows that it can fail.
 
 mod broker;
 mod client;
@@ -15,3 +16,6 @@ mod group_client;
 mod machine;
 mod model;
 mod scenarios;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

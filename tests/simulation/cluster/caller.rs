@@ -6,15 +6,23 @@ use std::time::Duration;
 
 use corelog::ids::{BrokerId, PartitionId, TopicId};
 use kafka_protocol::ResponseError::{self, *};
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::CreatableTopicConfig;
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
-use kafka_protocol::messages::{DeleteTopicsRequest, FindCoordinatorRequest, MetadataRequest};
+use kafka_protocol::messages::incremental_alter_configs_request::{
+    AlterConfigsResource, AlterableConfig,
+};
+use kafka_protocol::messages::{
+    CreatePartitionsRequest, DeleteTopicsRequest, FindCoordinatorRequest,
+    IncrementalAlterConfigsRequest, MetadataRequest,
+};
 
 use super::Cluster;
 use crate::broker::PORT;
 use crate::client::{Client, Failure, Outcome, TopicKey, accepted, create_request, topic_name};
 
 const HOST: &str = "clients";
+const TOPIC_RESOURCE: i8 = 2;
 const RETRY_DELAY: Duration = Duration::from_millis(20);
 /// What a broker may answer while leaders, coordinators or the controller change.
 const PASSING: [ResponseError; 13] = [
@@ -144,6 +152,30 @@ impl Caller {
             }
             outcome => outcome,
         }
+    }
+
+    pub async fn grow_topic(&mut self, topic: &TopicKey, partitions: usize) -> Outcome<()> {
+        let growth = CreatePartitionsTopic::default().with_name(topic.name.clone());
+        let growth = growth.with_count(partitions as i32).with_assignments(None);
+        let request = CreatePartitionsRequest::default().with_topics(vec![growth]);
+        let response = self.ask_any(async |client| client.call(3, &request).await).await?;
+        accepted(response.results[0].error_code)
+    }
+
+    pub async fn alter_topic(
+        &mut self,
+        topic: &TopicKey,
+        (name, value): (&'static str, String),
+    ) -> Outcome<()> {
+        let setting =
+            AlterableConfig::default().with_name(name.into()).with_value(Some(value.into()));
+        let resource = AlterConfigsResource::default()
+            .with_resource_type(TOPIC_RESOURCE)
+            .with_resource_name(topic.name.0.clone())
+            .with_configs(vec![setting]);
+        let request = IncrementalAlterConfigsRequest::default().with_resources(vec![resource]);
+        let response = self.ask_any(async |client| client.call(1, &request).await).await?;
+        accepted(response.responses[0].error_code)
     }
 
     /// By its id, so that a request that comes late spares a later topic of that name.

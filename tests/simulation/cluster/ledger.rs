@@ -2,7 +2,7 @@
 //! checked against all earlier ones. It goes by records, since compaction takes batches apart.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
@@ -17,10 +17,12 @@ use crate::client::{Client, EARLIEST, Failure, LATEST, Outcome, TopicKey};
 /// Those of one writer, in the order in which the partition must have them.
 pub type Numbers = Range<usize>;
 
+/// Records that share keys have those up to this.
+const SHARED_KEYS: usize = 20;
+
 pub struct Ledger {
     pub topic: TopicKey,
     pub id: PartitionId,
-    pub is_compacted: bool,
     cluster: Rc<Cluster>,
     name: String,
     /// By the number that each has in a header.
@@ -29,10 +31,14 @@ pub struct Ledger {
     log: RefCell<BTreeMap<i64, usize>>,
     /// The offset of each of those, by writer and number.
     offsets: RefCell<BTreeMap<(u64, usize), i64>>,
+    /// The keys of tombstones that may have been stored, and then purged before anyone saw them.
+    doubtful_keys: RefCell<BTreeSet<u64>>,
     /// The highest end that a client has been told of.
     end: Cell<i64>,
     /// The highest start that DeleteRecords has granted.
     start: Cell<i64>,
+    /// The highest that it has been asked for.
+    asked_start: Cell<i64>,
 }
 
 struct Sent {
@@ -46,16 +52,28 @@ impl Ledger {
     pub fn all(cluster: &Rc<Cluster>, key: &TopicKey) -> Vec<Rc<Self>> {
         let image = cluster.image();
         let Some(topic) = image.topic_by_id(TopicId(key.id)) else { return Vec::new() };
-        let ledger = |id: PartitionId| Self::new(cluster, key, id.index, topic.config.compact);
+        let ledger = |id: PartitionId| Self::new(cluster, key, id.index);
         topic.partition_ids().map(ledger).collect()
     }
 
-    pub fn new(cluster: &Rc<Cluster>, key: &TopicKey, index: i32, is_compacted: bool) -> Rc<Self> {
+    pub fn new(cluster: &Rc<Cluster>, key: &TopicKey, index: i32) -> Rc<Self> {
         let (id, name) =
             (PartitionId { topic: TopicId(key.id), index }, format!("{}-{index}", key.name.0));
         let (topic, cluster) = (key.clone(), cluster.clone());
-        let (sent, log, offsets, end, start) = Default::default();
-        Rc::new(Self { topic, id, is_compacted, cluster, name, sent, log, offsets, end, start })
+        let (sent, log, offsets, doubtful_keys, end, start, asked_start) = Default::default();
+        Rc::new(Self {
+            topic,
+            id,
+            cluster,
+            name,
+            sent,
+            log,
+            offsets,
+            doubtful_keys,
+            end,
+            start,
+            asked_start,
+        })
     }
 
     pub fn index(&self) -> usize {
@@ -70,17 +88,30 @@ impl Ledger {
         self.cluster.image().partition(self.id).is_some()
     }
 
-    /// Whether some replica has dropped the record at `offset` by retention or DeleteRecords.
-    pub fn may_have_dropped(&self, offset: i64) -> bool {
-        offset < self.cluster.referee.highest_start(self.id)
+    pub fn was_compacted(&self) -> bool {
+        self.cluster.referee.was_compacted(self.id)
     }
 
-    /// Fills a batch with a few new records.
-    pub fn compose(&self, mut batch: BatchBuilder, writer: u64, bytes: usize) -> (Bytes, Numbers) {
+    /// Whether some replica has begun past `offset`, and so cannot know who wrote that record.
+    pub fn may_be_unknown(&self, offset: i64) -> bool {
+        offset < self.cluster.referee.fresh_start(self.id)
+    }
+
+    /// Fills a batch with a few new records. Those of no `writer` are sent once, and nobody learns
+    /// whether they were stored. Each has a key of its own, so that it makes compaction remove nothing.
+    pub fn compose(
+        &self,
+        mut batch: BatchBuilder,
+        writer: Option<u64>,
+        bytes: usize,
+    ) -> (Bytes, Numbers) {
         let (world, mut sent) = (&self.cluster.world, self.sent.borrow_mut());
         let numbers = sent.len()..sent.len() + world.scale(1..=6);
+        let (shares_keys, writer) = (writer.is_some(), writer.unwrap_or_else(|| world.random()));
         for number in numbers.clone() {
-            let key = world.scale(1..=20) as u64;
+            let key =
+                if shares_keys { world.scale(1..=SHARED_KEYS) } else { SHARED_KEYS + 1 + number };
+            let key = key as u64;
             let words = bytes.div_ceil(8 * numbers.len());
             let value = (!world.one_in(6)).then(|| world.random().to_le_bytes().repeat(words));
             let header = Header { key: b"number", value: Some(&number.to_le_bytes()) };
@@ -96,7 +127,15 @@ impl Ledger {
     }
 
     pub fn acknowledged(&self, numbers: Numbers, base: i64) {
+        self.cluster.world.tally("acknowledged batches", 1);
         (base..).zip(numbers).for_each(|(offset, number)| self.place(number, offset));
+    }
+
+    /// Their producer has given up on these.
+    pub fn abandoned(&self, numbers: Numbers) {
+        let sent = self.sent.borrow();
+        let tombstones = sent[numbers].iter().filter(|it| it.value.is_none());
+        self.doubtful_keys.borrow_mut().extend(tombstones.map(|it| it.key));
     }
 
     /// For a test in which committed records are lost on purpose.
@@ -122,12 +161,19 @@ impl Ledger {
         // These go by name, so without a rightful leader they may be about another topic.
         if let Some(promised) = promised {
             self.ends_at(end, promised);
-            assert!(start >= granted, "{}: deleted records are back, from {start}", self.name);
+            // A harmed disk may have lost a deletion, and passed the old start on to an empty replica.
+            let is_excused = self.cluster.referee.suspect.get().is_some();
+            assert!(
+                start >= granted || is_excused,
+                "{}: deleted records are back, from {start}",
+                self.name
+            );
         }
         Ok(start)
     }
 
     pub async fn delete_records(&self, caller: &mut Caller, start: i64) -> Outcome<()> {
+        self.asked_start.update(|asked| asked.max(start));
         let delete =
             async |it: &mut Client| it.delete_records(&self.topic, self.index(), start).await;
         assert!(self.ask_leader(caller, delete).await?.0 >= start);
@@ -151,6 +197,12 @@ impl Ledger {
         };
         let (start, offsets, end) = caller.insist("reading a whole log", read_all).await.unwrap();
         self.ends_at(end, self.end());
+        let (referee, name) = (&self.cluster.referee, &self.name);
+        let dropped = referee.highest_start(self.id);
+        assert!(
+            dropped <= self.asked_start.get() || referee.had_retention(self.id),
+            "{name} has dropped the records below {dropped}, though nothing called for that"
+        );
         self.check_contents(start, &offsets);
     }
 
@@ -164,16 +216,20 @@ impl Ledger {
     /// A reader of `offsets` must end up with the last value of each key.
     fn check_contents(&self, start: i64, offsets: &[i64]) {
         let (log, sent) = (self.log.borrow(), self.sent.borrow());
+        let is_compacted = self.was_compacted();
         let table = |offsets: &mut dyn Iterator<Item = &i64>| {
             let key = |offset: i64| {
-                if self.is_compacted { sent[log[&offset]].key } else { offset as u64 }
+                if is_compacted { sent[log[&offset]].key } else { offset as u64 }
             };
             let mut table: BTreeMap<_, _> = offsets.map(|&offset| (key(offset), offset)).collect();
-            table.retain(|_, offset| !self.is_compacted || sent[log[offset]].value.is_some());
+            table.retain(|_, offset| !is_compacted || sent[log[offset]].value.is_some());
             table
         };
-        let expected = table(&mut log.range(start..).map(|(offset, _)| offset));
-        assert_eq!(table(&mut offsets.iter()), expected, "{} has other records", self.name);
+        let found = table(&mut offsets.iter());
+        let mut expected = table(&mut log.range(start..).map(|(offset, _)| offset));
+        let is_doubtful = |key: &u64| is_compacted && self.doubtful_keys.borrow().contains(key);
+        expected.retain(|key, _| found.contains_key(key) || !is_doubtful(key));
+        assert_eq!(found, expected, "{} has other records", self.name);
     }
 
     async fn fetch_into(
@@ -217,7 +273,7 @@ impl Ledger {
         for batch in batches(bytes) {
             batch.verify_checksum().unwrap();
             let base = batch.header().base_offset().0;
-            assert!(base <= next || self.is_compacted, "{name} has a gap from {next} to {base}");
+            assert!(base <= next || self.was_compacted(), "{name} has a gap from {next} to {base}");
             let check = |record: Record<'_>| {
                 let number = record.headers().next().and_then(|it| it.value?.try_into().ok());
                 let (number, offset) = (usize::from_le_bytes(number.unwrap()), record.offset.0);
@@ -243,8 +299,7 @@ impl Ledger {
         }
         self.end.update(|end| end.max(offset + 1));
         let mut offsets = self.offsets.borrow_mut();
-        // A replica that begins past a producer's batches cannot know their retries.
-        let is_excused = |other: i64| self.may_have_dropped(other.min(offset));
+        let is_excused = |other: i64| self.may_be_unknown(other.min(offset));
         if let Some(other) = offsets.insert((writer, number), offset) {
             assert!(is_excused(other), "{name}: a record is both at {other} and at {offset}");
         }

@@ -47,7 +47,7 @@ impl Cluster {
             Broker::on(&format!("broker-{id}"), world, &zookeeper, config)
         };
         let brokers: Vec<_> = (1..=brokers).map(broker).collect();
-        let referee = Referee::new(brokers.clone(), zookeeper.clone());
+        let referee = Referee::new(world.clone(), brokers.clone(), zookeeper.clone());
         let cluster = Rc::new(Self { world: world.clone(), zookeeper, brokers, referee });
         let (watched, steps) = (cluster.clone(), Cell::new(0));
         world.watch(move || {

@@ -11,10 +11,11 @@ use corelog::metadata::{ClusterImage, PartitionState, Topic};
 use corelog::shard::ReplicaStatus;
 
 use crate::broker::Broker;
-use crate::machine::log;
 use crate::machine::zookeeper::Ensemble;
+use crate::machine::{World, log};
 
 pub struct Referee {
+    world: Rc<World>,
     brokers: Vec<Rc<Broker>>,
     zookeeper: Rc<Ensemble>,
     revision: Cell<usize>,
@@ -22,6 +23,8 @@ pub struct Referee {
     histories: RefCell<BTreeMap<PartitionId, History>>,
     /// For a test in which committed records are lost on purpose.
     pub allows_loss: Cell<bool>,
+    /// Its disk has been harmed, so it may lack what it and the controller believe it to have.
+    pub suspect: Cell<Option<BrokerId>>,
 }
 
 #[derive(Default)]
@@ -30,6 +33,13 @@ struct History {
     committed: Offset,
     committed_in: Option<LeaderEpoch>,
     highest_start: Offset,
+    /// The highest start at which a replica has begun without having had the records before it.
+    fresh_start: Offset,
+    /// Whether the topic's settings have ever called for these.
+    was_compacted: bool,
+    had_retention: bool,
+    /// The run, the flushed offset and the end with which each broker's replica was last seen.
+    last_seen: BTreeMap<BrokerId, (BrokerRun, Offset, Offset)>,
     /// Whom the controller has chosen for each epoch.
     elected: BTreeMap<LeaderEpoch, BrokerId>,
     /// The run that has led in each epoch, and where its log ended at first.
@@ -41,9 +51,9 @@ struct History {
 }
 
 impl Referee {
-    pub(super) fn new(brokers: Vec<Rc<Broker>>, zookeeper: Rc<Ensemble>) -> Self {
-        let (revision, image, histories, allows_loss) = Default::default();
-        Self { brokers, zookeeper, revision, image, histories, allows_loss }
+    pub(super) fn new(world: Rc<World>, brokers: Vec<Rc<Broker>>, zookeeper: Rc<Ensemble>) -> Self {
+        let (revision, image, histories, allows_loss, suspect) = Default::default();
+        Self { world, brokers, zookeeper, revision, image, histories, allows_loss, suspect }
     }
 
     pub(super) fn image(&self) -> Rc<ClusterImage> {
@@ -53,7 +63,25 @@ impl Referee {
     /// No replica has dropped a record at or above this by retention or DeleteRecords.
     pub fn highest_start(&self, partition: PartitionId) -> i64 {
         self.inspect_replicas();
-        self.histories.borrow().get(&partition).map_or(0, |history| history.highest_start.0)
+        self.recall(partition, |history| history.highest_start.0)
+    }
+
+    /// Every replica knows the producers of the batches at or above this.
+    pub fn fresh_start(&self, partition: PartitionId) -> i64 {
+        self.inspect_replicas();
+        self.recall(partition, |history| history.fresh_start.0)
+    }
+
+    pub fn was_compacted(&self, partition: PartitionId) -> bool {
+        self.recall(partition, |history| history.was_compacted)
+    }
+
+    pub fn had_retention(&self, partition: PartitionId) -> bool {
+        self.recall(partition, |history| history.had_retention)
+    }
+
+    fn recall<T: Default>(&self, partition: PartitionId, look: impl Fn(&History) -> T) -> T {
+        self.histories.borrow().get(&partition).map(look).unwrap_or_default()
     }
 
     /// Returns whether there has been a commit.
@@ -70,17 +98,25 @@ impl Referee {
         let live = Vec::from_iter(after.live_brokers().map(|it| it.id.0));
         let (version, controller) = (after.version, after.controller);
         log::append(&format!("commit {version}: controller {controller}, brokers {live:?}\n"));
+        if before.as_ref().is_some_and(|it| it.controller != controller) {
+            self.world.tally("controller elections", 1);
+        }
+        let mut histories = self.histories.borrow_mut();
         for topic in after.topics() {
             for (id, state) in topic.partition_ids().zip(&topic.partitions) {
+                let (history, config) = (histories.entry(id).or_default(), &topic.config);
+                history.was_compacted |= config.compact;
+                history.had_retention |= config.delete
+                    && (config.retention_ms.is_some() || config.retention_bytes.is_some());
                 let earlier = before.as_ref().and_then(|image| image.partition(id));
                 if earlier != Some(state) {
                     let name = describe(topic, id, state);
                     log::append(&format!("  {name}\n"));
-                    self.histories
-                        .borrow_mut()
-                        .entry(id)
-                        .or_default()
-                        .revise(&name, earlier, state);
+                    history.revise(&name, earlier, state);
+                }
+                let is_new_epoch = earlier.is_some_and(|it| it.leader_epoch != state.leader_epoch);
+                if is_new_epoch && state.leader != BrokerId::NOBODY {
+                    self.world.tally("leader elections", 1);
                 }
             }
         }
@@ -104,11 +140,17 @@ impl Referee {
             for (id, state) in topic.partition_ids().zip(&topic.partitions) {
                 let replicas = replicas.get(&id).map_or(&[][..], Vec::as_slice);
                 let history = histories.get_mut(&id).expect("every commit has been seen");
+                let suspect = self.suspect.get();
+                for (run, replica) in replicas {
+                    if history.track(*run, replica, suspect == Some(run.id)) {
+                        self.world.tally("truncations", 1);
+                    }
+                }
                 let mut verdict =
                     replicas.iter().try_for_each(|(run, it)| history.observe(*run, it));
                 if !self.allows_loss.get() {
                     verdict =
-                        verdict.and_then(|()| history.judge(topic, state, replicas, &registered));
+                        verdict.and_then(|()| history.judge(state, replicas, &registered, suspect));
                 }
                 if let Err(breach) = verdict {
                     let (name, committed) = (describe(topic, id, state), history.committed);
@@ -133,6 +175,16 @@ impl History {
         }
     }
 
+    /// Returns whether the replica has been cut since it was last seen.
+    fn track(&mut self, run: BrokerRun, replica: &ReplicaStatus, is_suspect: bool) -> bool {
+        let last = self.last_seen.insert(run.id, (run, replica.flushed, replica.end));
+        let (last_run, flushed, end) = last.unwrap_or((run, Offset(0), Offset(0)));
+        if is_suspect || replica.start > flushed || replica.flushed < flushed {
+            self.fresh_start = self.fresh_start.max(replica.start);
+        }
+        last_run == run && replica.end < end
+    }
+
     fn observe(&mut self, run: BrokerRun, replica: &ReplicaStatus) -> Result<(), String> {
         if replica.watermark > self.committed {
             self.committed = replica.watermark;
@@ -155,14 +207,14 @@ impl History {
     /// What the metadata says of a broker holds only for the run that it has `registered`.
     fn judge(
         &mut self,
-        topic: &Topic,
         state: &PartitionState,
         replicas: &[(BrokerRun, ReplicaStatus)],
         registered: &[BrokerId],
+        suspect: Option<BrokerId>,
     ) -> Result<(), String> {
         let joiners = std::mem::take(&mut self.joiners);
         let claimants = state.in_sync.iter().chain(&state.eligible);
-        for id in claimants.filter(|id| registered.contains(id)) {
+        for id in claimants.filter(|&&id| registered.contains(&id) && Some(id) != suspect) {
             let replica = replicas.iter().find(|(run, _)| run.id == *id).map(|(_, it)| it);
             let flushed = replica.map_or(Offset(0), |it| it.flushed);
             if flushed < self.committed {
@@ -170,7 +222,7 @@ impl History {
             }
             // Compaction may have removed the only records of an epoch.
             let epoch = replica.and_then(|it| epoch_before(it, self.committed));
-            if !topic.config.compact && epoch.zip(self.committed_in).is_some_and(|(a, b)| a != b) {
+            if !self.was_compacted && epoch.zip(self.committed_in).is_some_and(|(a, b)| a != b) {
                 return Err(format!("rule 4: broker {id} has other records than were committed"));
             }
             let epoch_start = self.led.get(&state.leader_epoch).map(|(_, start)| *start);
@@ -179,7 +231,8 @@ impl History {
             }
         }
         // A follower of a compacted log starts over if it has missed a tombstone.
-        for (run, replica) in replicas.iter().filter(|_| !topic.config.compact) {
+        let sound = replicas.iter().filter(|(run, _)| Some(run.id) != suspect);
+        for (run, replica) in sound.filter(|_| !self.was_compacted) {
             let own = self.watermarks.entry(*run).or_default();
             *own = replica.watermark.max(*own);
             if replica.flushed < *own {

@@ -30,7 +30,7 @@ pub fn assert_equal(cluster: &Cluster) {
     for topic in cluster.image().topics() {
         for (id, state) in topic.partition_ids().zip(&topic.partitions) {
             let start = cluster.referee.highest_start(id);
-            let essence = |&broker| match topic.config.compact {
+            let essence = |&broker| match cluster.referee.was_compacted(id) {
                 true => last_values(&log(cluster, broker, id), start),
                 false => whole_batches(&log(cluster, broker, id), start),
             };

@@ -45,7 +45,7 @@ impl Producer {
         if self.unacknowledged.len() < if self.last_stored.is_some() { WINDOW } else { 1 } {
             let batch = BatchBuilder::new(Codec::None);
             let batch = batch.with_producer(ProducerId(self.id), 0, self.next_sequence);
-            let (batch, numbers) = self.ledger.compose(batch, self.id as u64, bytes);
+            let (batch, numbers) = self.ledger.compose(batch, Some(self.id as u64), bytes);
             self.next_sequence += numbers.len() as i32;
             self.unacknowledged.push_back((batch, numbers));
         }
@@ -53,7 +53,11 @@ impl Producer {
 
     /// Whether a leader may lack all of this producer's batches, and so refuse it for good.
     pub fn may_be_forgotten(&self) -> bool {
-        self.ledger.may_have_dropped(self.last_stored.unwrap_or(0))
+        self.ledger.may_be_unknown(self.last_stored.unwrap_or(0))
+    }
+
+    pub fn give_up(&mut self) {
+        self.unacknowledged.drain(..).for_each(|(_, numbers)| self.ledger.abandoned(numbers));
     }
 
     /// Sends all that is unacknowledged in one go, and returns the first failure.
@@ -125,6 +129,7 @@ impl Committer {
             outcome
         };
         caller.ask(coordinator, commit).await?;
+        caller.cluster.world.tally("acknowledged commits", 1);
         self.acknowledged = self.sent;
         Ok(())
     }
@@ -139,9 +144,9 @@ impl Committer {
         if tenure.is_none() || tenure != self.tenure(&cluster, coordinator) {
             return Err(Failure::Closed);
         }
-        let (promised, came_late) = (self.acknowledged, self.abandoned.contains(&found));
+        let (promised, came_late) = (self.acknowledged, self.abandoned.remove(&found));
         assert!(found >= promised || came_late, "group {group} has {found}, but had {promised}");
-        self.acknowledged = promised.max(found);
+        self.acknowledged = found;
         Ok(())
     }
 

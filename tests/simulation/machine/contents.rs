@@ -52,6 +52,18 @@ impl Contents {
         std::mem::take(&mut self.unflushed_writes).into_iter().for_each(|write| self.land(write));
     }
 
+    /// What a process sees now, all of it flushed.
+    pub fn copy(&self) -> Self {
+        Self { visible: self.visible.clone(), durable: self.visible.clone(), ..Self::default() }
+    }
+
+    /// Flushes nothing. Where the byte is yet to be flushed, the old one is damaged as well.
+    pub fn flip(&mut self, position: usize, bits: u8) {
+        for view in [&mut self.visible, &mut self.durable] {
+            view.bytes.get_mut(position).into_iter().for_each(|byte| *byte ^= bits);
+        }
+    }
+
     pub fn cut_power(&mut self, world: &World) {
         if self.unflushed_writes.is_empty() && self.unflushed_sizes.is_empty() {
             return;
@@ -97,9 +109,10 @@ impl Sparse {
 
     fn write(&mut self, position: usize, bytes: &[u8]) {
         if !bytes.is_empty() {
-            let missing = (position + bytes.len()).saturating_sub(self.bytes.len());
-            self.bytes.extend_from_slice(&vec![0; missing]);
-            self.bytes[position..][..bytes.len()].copy_from_slice(bytes);
+            self.bytes.extend_from_slice(&vec![0; position.saturating_sub(self.bytes.len())]);
+            let (over, beyond) = bytes.split_at(bytes.len().min(self.bytes.len() - position));
+            self.bytes[position..][..over.len()].copy_from_slice(over);
+            self.bytes.extend_from_slice(beyond);
         }
     }
 

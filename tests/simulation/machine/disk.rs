@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 
 use super::World;
 use super::contents::Contents;
+use super::harm::Wear;
 
 #[derive(Default)]
 pub struct Disk {
@@ -22,6 +23,7 @@ pub struct Disk {
     unflushed: RefCell<Vec<NameChange>>,
     /// Has the disk report flushes that it has not done.
     pub ignores_flushes: Cell<bool>,
+    pub wear: Wear,
     /// Added to each wait for the disk.
     pub delay: Cell<Duration>,
     /// The size that the disk claims. No write fails for going beyond it.

@@ -14,7 +14,6 @@ use super::Machine;
 use super::contents::Contents;
 use super::disk::{File, Step};
 
-/// The size that each data directory reports. No write is refused for exceeding it.
 const USUAL_LATENCY: Duration = Duration::from_millis(2);
 /// Now and then an operation is overtaken by very many others.
 const STALL: Duration = Duration::from_millis(200);
@@ -74,6 +73,7 @@ impl FileSystem for Machine {
     }
 
     async fn read_file(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
+        self.disk.wear.check_read(path)?;
         self.look(|| match self.disk.open(path, false) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             file => Ok(Some(file?.contents.borrow().read(0..usize::MAX))),
@@ -181,12 +181,21 @@ impl DirectFile for OpenFile {
         // A task of its own, since dropping the future does not call the write off.
         let write = async move {
             file.change(Step::Write, |contents| contents.write(position, &buffer)).await?;
-            file.flush(|contents| contents.flush_range((*range).clone())).await
+            let flush = |contents: &mut Contents| {
+                contents.flush_range((*range).clone());
+                file.machine
+                    .disk
+                    .wear
+                    .last_write
+                    .replace(Some((file.path.clone(), (*range).clone())));
+            };
+            file.flush(flush).await
         };
         world.spawn(*process, write).await
     }
 
     async fn read(&self, position: u64, bytes: usize) -> io::Result<Bytes> {
+        self.machine.disk.wear.check_read(&self.path)?;
         let range = position as usize..position as usize + bytes;
         Ok(self.machine.look(|| self.file.contents.borrow().read(range)).await.into())
     }

@@ -3,6 +3,7 @@
 mod contents;
 mod disk;
 mod files;
+mod harm;
 pub mod log;
 mod network;
 mod socket;
@@ -17,6 +18,7 @@ use std::time::Instant;
 use corelog::runtime::{Runtime, Sleep};
 
 pub use disk::{Disk, Step};
+pub use harm::{Backup, READ_ERROR};
 pub use socket::Socket;
 pub use world::{Process, World, simulate};
 
@@ -53,7 +55,7 @@ impl Runtime for Machine {
     }
 
     fn wall_clock_ms(&self) -> i64 {
-        self.world.wall_clock_ms()
+        self.world.wall_clock_ms() + self.world.skew_ms(self.process)
     }
 
     fn sleep_until(&self, deadline: Instant) -> Sleep {

@@ -25,6 +25,8 @@ pub struct Network {
     hosts: RefCell<BTreeMap<String, Host>>,
     /// Nothing gets from the first host to the second.
     cuts: RefCell<BTreeSet<(String, String)>>,
+    /// Added to the way of all that a host sends or receives.
+    delays: RefCell<BTreeMap<String, Duration>>,
     ends: RefCell<Vec<Weak<End>>>,
     changed: Notify,
 }
@@ -74,7 +76,13 @@ impl Network {
         self.cuts.borrow_mut().insert((from.into(), to.into()));
     }
 
+    /// Lasts until [`Network::heal`].
+    pub fn delay(&self, host: &str, delay: Duration) {
+        self.delays.borrow_mut().insert(host.into(), delay);
+    }
+
     pub fn heal(&self) {
+        self.delays.take();
         self.cuts.take();
         self.changed.notify_waiters();
     }
@@ -142,12 +150,16 @@ impl World {
         Ok(dialled)
     }
 
-    fn latency(&self) -> Sleep {
-        self.pause(if self.one_in(200) { RESEND } else { USUAL_LATENCY })
+    fn latency(&self, hosts: [&str; 2]) -> Sleep {
+        let delays = self.network.delays.borrow();
+        let delay: Duration = hosts.into_iter().filter_map(|host| delays.get(host)).sum();
+        self.sleep(
+            delay + self.draw_duration(if self.one_in(200) { RESEND } else { USUAL_LATENCY }),
+        )
     }
 
     async fn travel(&self, from: &str, to: &str) {
-        self.latency().await;
+        self.latency([from, to]).await;
         while !self.network.is_open(from, to) {
             self.network.changed.notified().await;
         }

@@ -1,6 +1,7 @@
 //! One thread's executor, clock and dice, shared by every machine and client of a simulation.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
@@ -25,7 +26,7 @@ const LONGEST_STEP_NS: u64 = 20_000;
 const START_MS: i64 = 1_800_000_000_000;
 
 /// Tasks that die together.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Process(usize);
 
 /// The test, its clients and the network.
@@ -43,6 +44,9 @@ pub struct World {
     processes: Cell<usize>,
     /// Each with those of its tasks that would have run.
     frozen: RefCell<Vec<(Process, Vec<usize>)>>,
+    /// How far the wall clocks of processes are ahead.
+    skews_ms: RefCell<BTreeMap<Process, i64>>,
+    tallies: RefCell<BTreeMap<String, u64>>,
     watcher: RefCell<Option<Watcher>>,
     history: RefCell<crc32fast::Hasher>,
 }
@@ -53,6 +57,7 @@ struct Task {
     process: Process,
     future: LocalBoxFuture<'static, ()>,
     alarm: Arc<Alarm>,
+    waker: Waker,
 }
 
 struct Alarm {
@@ -63,6 +68,10 @@ struct Alarm {
 
 impl Wake for Alarm {
     fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
         if !self.rung.swap(true, Ordering::Relaxed) {
             self.ready.lock().unwrap().push(self.task);
         }
@@ -86,6 +95,8 @@ pub fn simulate(seed: u64, test: impl AsyncFnOnce(Rc<World>) + 'static) -> u32 {
         ready: Arc::default(),
         processes: Cell::new(0),
         frozen: RefCell::default(),
+        skews_ms: RefCell::default(),
+        tallies: RefCell::default(),
         watcher: RefCell::default(),
         history: RefCell::default(),
     });
@@ -131,8 +142,7 @@ impl World {
         log::set_speaker(self.elapsed.get(), process.0);
         self.witness(&id.to_le_bytes());
         task.alarm.rung.store(false, Ordering::Relaxed);
-        let waker = Waker::from(task.alarm.clone());
-        if task.future.poll(&mut Context::from_waker(&waker)).is_pending() {
+        if task.future.poll(&mut Context::from_waker(&task.waker)).is_pending() {
             self.tasks.borrow_mut()[id] = Some(task);
         }
         self.watcher.borrow().iter().for_each(|watcher| watcher());
@@ -151,6 +161,15 @@ impl World {
     /// Adds a line to the log that a failure prints.
     pub fn note(&self, event: impl Display) {
         log::append(&format!("{event}\n"));
+    }
+
+    /// Counts what has happened, to show that a run did something.
+    pub fn tally(&self, what: &str, count: u64) {
+        *self.tallies.borrow_mut().entry(what.into()).or_default() += count;
+    }
+
+    pub fn tallies(&self) -> BTreeMap<String, u64> {
+        self.tallies.borrow().clone()
     }
 
     pub fn new_process(&self) -> Process {
@@ -179,8 +198,9 @@ impl World {
         let mut tasks = self.tasks.borrow_mut();
         let (rung, ready) = (AtomicBool::new(false), self.ready.clone());
         let alarm = Arc::new(Alarm { task: tasks.len(), rung, ready });
-        alarm.clone().wake();
-        tasks.push(Some(Task { process, future: task.boxed_local(), alarm }));
+        let waker = Waker::from(alarm.clone());
+        waker.wake_by_ref();
+        tasks.push(Some(Task { process, future: task.boxed_local(), alarm, waker }));
     }
 
     pub fn kill(&self, process: Process) {
@@ -206,6 +226,14 @@ impl World {
 
     pub fn wall_clock_ms(&self) -> i64 {
         START_MS + self.elapsed.get().as_millis() as i64
+    }
+
+    pub fn set_skew_ms(&self, process: Process, skew_ms: i64) {
+        self.skews_ms.borrow_mut().insert(process, skew_ms);
+    }
+
+    pub(super) fn skew_ms(&self, process: Process) -> i64 {
+        self.skews_ms.borrow().get(&process).copied().unwrap_or(0)
     }
 
     pub fn sleep_until(&self, deadline: Instant) -> Sleep {

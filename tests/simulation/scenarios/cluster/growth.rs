@@ -52,7 +52,7 @@ fn a_single_node_becomes_a_cluster_with_its_topics_and_commits() {
         founder.start().await.unwrap();
         let create = async |it: &mut Caller| it.create_topic(TOPIC, (1, -1), &[]).await;
         let topic = caller.insist("a creation", create).await.unwrap();
-        let ledger = Ledger::new(&cluster, &topic, 0, false);
+        let ledger = Ledger::new(&cluster, &topic, 0);
         let (producer, committer) =
             (new_producer(&mut caller, &ledger).await, Committer::new("group", &topic));
         let mut fixture =

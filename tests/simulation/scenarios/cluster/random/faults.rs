@@ -2,44 +2,71 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
 use corelog::ids::BrokerId;
 use corelog::metadata::{PartitionState, Standing};
+use corelog::storage::identity;
 
+use super::plan::{Fault, Plan};
 use crate::broker::{Broker, Stage};
 use crate::cluster::Cluster;
-use crate::machine::{Step, World};
+use crate::machine::{Backup, READ_ERROR, Step, World};
 
-pub struct Faults {
+/// No two readings differ by `producer.id.expiration.ms`, after which retries are not recognised.
+const LARGEST_SKEW_MS: usize = 11 * 3600 * 1000;
+
+pub struct Faults<'a> {
     world: Rc<World>,
     cluster: Rc<Cluster>,
+    plan: &'a Plan,
     frozen: BTreeSet<BrokerId>,
     /// The controller does not know yet that this one's disk is empty.
     wiped: Option<BrokerId>,
+    /// Of the victim's disk.
+    backup: Option<Backup>,
+    /// The victim may refuse to start on a disk that seems to be another's.
+    has_damaged_identity: bool,
     /// Their starts have failed, and their processes are yet to end.
-    failed: Rc<RefCell<Vec<BrokerId>>>,
+    failed: Rc<RefCell<Vec<(BrokerId, io::Error)>>>,
 }
 
 pub fn draw_machine(broker: &Broker) {
-    broker.set_shards(broker.world.between(1..=3));
+    broker.set_shards(broker.world.pick(&[1, 1, 2, 2, 3]));
     broker.draw_limits();
 }
 
-impl Faults {
-    pub fn new(cluster: &Rc<Cluster>) -> Self {
+pub fn draw_clock(broker: &Broker) {
+    let world = &broker.world;
+    broker.set_clock(world.scale(100..=LARGEST_SKEW_MS) as i64 * world.pick(&[-1, 1]));
+}
+
+impl<'a> Faults<'a> {
+    pub fn new(cluster: &Rc<Cluster>, plan: &'a Plan) -> Self {
         let (world, cluster) = (cluster.world.clone(), cluster.clone());
-        Self { world, cluster, frozen: BTreeSet::new(), wiped: None, failed: Rc::default() }
+        let (frozen, wiped, backup, has_damaged_identity, failed) = Default::default();
+        Self { world, cluster, plan, frozen, wiped, backup, has_damaged_identity, failed }
     }
 
     /// Lets some time pass, causes a fault right after `prelude`, and perhaps repairs something.
     pub async fn next(&mut self, prelude: impl Future<Output = ()>) {
+        let world = self.world.clone();
+        if let Some(victim) = self.plan.victim.filter(|_| self.plan.kinds.contains(&Fault::Restore))
+            && (self.backup.is_none() || world.one_in(2))
+            && !self.has_damaged_identity
+        {
+            world.note(format_args!("the disk of broker {victim} is copied"));
+            self.backup = Some(self.cluster.broker(victim).disk.back_up());
+        }
         self.pass_time().await;
         prelude.await;
-        self.cause().await;
+        let fault = world.pick(&self.plan.kinds);
+        if self.cause(fault).await {
+            world.tally(&format!("faults: {fault:?}"), 1);
+        }
         self.pass_time().await;
-        let world = self.world.clone();
         self.repair(|| !world.one_in(3));
     }
 
@@ -49,80 +76,142 @@ impl Faults {
         let (world, cluster) = (self.world.clone(), self.cluster.clone());
         let restart = async {
             while cluster.brokers.iter().any(|broker| broker.stage() != Stage::Ready) {
-                world.sleep(Duration::from_millis(100)).await;
+                world.sleep(Duration::from_millis(50)).await;
                 self.start_brokers(|| true);
             }
         };
         world.expect("the last start", restart).await;
     }
 
+    /// Mostly too little for a silent broker to be given up, or just enough.
     async fn pass_time(&mut self) {
-        let world = &self.world;
-        let most_ms = world.pick(&[100, 1000, 4000, 8000]);
+        let (world, timeout_ms) = (&self.world, self.plan.session_timeout_ms);
+        let most_ms = world.pick(&[100, timeout_ms, 2 * timeout_ms, 5 * timeout_ms]);
         world.sleep(Duration::from_millis(world.between(1..=most_ms) as u64)).await;
         self.end_failed_processes();
     }
 
-    async fn cause(&mut self) {
+    /// Returns whether the fault was possible.
+    async fn cause(&mut self, fault: Fault) -> bool {
+        self.end_failed_processes();
         let (world, cluster) = (self.world.clone(), self.cluster.clone());
         let controller = Some(cluster.image().controller).filter(|_| world.one_in(4));
         let id = controller.unwrap_or_else(|| world.pick(&cluster.ids()));
         let (broker, zookeeper) = (cluster.broker(id), &cluster.zookeeper);
         let is_serving = broker.shards().is_some() && !self.frozen.contains(&id);
-        match world.between(1..=22) {
-            1..=4 => {
+        let draw_ms = |range| Duration::from_millis(world.scale(range) as u64);
+        match fault {
+            Fault::Stop | Fault::Freeze | Fault::FailedWrites if !is_serving => return false,
+            Fault::Crash => {
                 let (kind, patience) = ([world.pick(&Step::ALL)], world.pick(&[0, 1]));
-                world.within(Duration::from_secs(patience), broker.disk.steps(&kind, 1)).await;
+                let steps = broker.disk.steps(&kind, world.scale(1..=4));
+                world.within(Duration::from_secs(patience), steps).await;
                 self.crash(id);
             }
-            5 | 6 if is_serving => {
-                let patience = Duration::from_millis(world.scale(100..=60_000) as u64);
+            Fault::CrashInRecovery => {
+                self.crash(id);
+                self.start(id);
+                let steps = broker.disk.steps(&Step::ALL, world.between(1..=60));
+                world.within(Duration::from_secs(1), steps).await;
+                self.crash(id);
+            }
+            Fault::Stop => {
                 let has_failed_writes = broker.troubles().writes_fail.get();
-                let outcome = world.within(patience, broker.stop()).await;
-                assert!(
-                    has_failed_writes || outcome.is_none_or(|it| it.is_ok()),
-                    "a stop has failed"
-                );
+                let outcome = world.within(draw_ms(10..=10_000), broker.stop()).await;
+                let is_excused = has_failed_writes || cluster.referee.suspect.get() == Some(id);
+                if let Some(Err(error)) = outcome {
+                    assert!(is_excused, "a stop has failed: {error}");
+                }
                 self.crash(id);
             }
-            7 => cluster.brokers.iter().for_each(|broker| broker.cut_power()),
-            8 | 9 if is_serving => {
+            Fault::Blackout => self.black_out(),
+            Fault::Freeze => {
                 self.frozen.insert(id);
                 broker.freeze();
             }
-            10 | 11 => cluster.isolate(id),
-            12 | 13 => {
+            Fault::Isolation => cluster.isolate(id),
+            Fault::OneWayCuts => {
                 for _ in 0..world.between(1..=4) {
                     cluster.cut(world.pick(&cluster.ids()), world.pick(&cluster.ids()));
                 }
             }
-            14 => {
+            Fault::Resets => {
                 world.note(format_args!("connections of broker {id} are reset"));
                 world.network.reset(&world, &broker.host);
             }
-            15 => zookeeper.set_down(true),
-            16 if world.one_in(2) => zookeeper.expire(&broker.host),
-            16 => zookeeper.set_cut_off(&broker.host, true),
-            17 => {
-                zookeeper.write_failure_odds.set(world.between(2..=10));
-                zookeeper.lag.set(Duration::from_millis(world.scale(1..=2000) as u64));
+            Fault::NetworkDelay => {
+                let delay = draw_ms(5..=1000);
+                world.note(format_args!("the network delays broker {id} by {delay:?}"));
+                world.network.delay(&broker.host, delay);
             }
-            18 if is_serving => {
+            Fault::ClockJump => draw_clock(broker),
+            Fault::ZooKeeperOutage => zookeeper.set_down(true),
+            Fault::ZooKeeperCut => zookeeper.set_cut_off(&broker.host, true),
+            Fault::SessionExpiry => zookeeper.expire(&broker.host),
+            Fault::UnknownZooKeeperWrites => {
+                zookeeper.write_failure_odds.set(world.between(2..=10));
+                zookeeper.lag.set(draw_ms(1..=2000));
+            }
+            Fault::FailedWrites => {
                 broker.fail_writes(world.pick(&["", ".log", "journal"]), world.scale(1..=100));
             }
-            19 | 20 => {
-                broker.disk.delay.set(Duration::from_millis(world.scale(10..=300) as u64));
+            Fault::SlowDisk => {
+                broker.disk.delay.set(draw_ms(10..=300));
                 world.note(format_args!("the disk of broker {id} is slow"));
             }
-            _ => {
+            Fault::FullDisk => return false,
+            Fault::Wipe if self.plan.victim.is_none() => {
                 self.crash(id);
                 self.pass_time().await;
-                if self.may_wipe(id) {
-                    self.wiped = Some(id);
-                    broker.wipe();
+                if !self.may_wipe(id) {
+                    return false;
+                }
+                self.wiped = Some(id);
+                broker.wipe();
+            }
+            _ => return self.harm(fault, self.plan.victim.expect("the plan has a victim")),
+        }
+        true
+    }
+
+    fn harm(&mut self, fault: Fault, victim: BrokerId) -> bool {
+        let (world, broker) = (self.world.clone(), self.cluster.broker(victim).clone());
+        if fault != Fault::Wipe {
+            self.cluster.referee.suspect.set(Some(victim));
+        }
+        match fault {
+            Fault::FailedReads => {
+                world.note(format_args!("reads of broker {victim} fail"));
+                broker.disk.wear.failing_reads.set(world.scale(1..=20));
+            }
+            Fault::FlippedBit => {
+                let flips = (0..world.scale(1..=4)).map(|_| broker.disk.flip_any_bit(&world));
+                let files = Vec::from_iter(flips.flatten());
+                self.has_damaged_identity |=
+                    files.iter().any(|it| it.ends_with(identity::FILE_NAME));
+                if world.one_in(2) {
+                    self.crash(victim);
+                }
+                return !files.is_empty();
+            }
+            Fault::FlippedLastWrite => {
+                if world.one_in(2) {
+                    self.black_out();
+                }
+                broker.cut_power();
+                return broker.disk.flip_bit_of_last_write(&world).is_some();
+            }
+            _ => {
+                self.crash(victim);
+                broker.wipe();
+                self.has_damaged_identity = false;
+                if let Some(backup) = self.backup.as_ref().filter(|_| fault == Fault::Restore) {
+                    world.note("the copy is restored");
+                    broker.disk.restore(backup);
                 }
             }
         }
+        true
     }
 
     fn crash(&self, id: BrokerId) {
@@ -130,16 +219,20 @@ impl Faults {
         if self.world.one_in(2) { broker.kill() } else { broker.cut_power() }
     }
 
+    fn black_out(&self) {
+        self.cluster.brokers.iter().for_each(|broker| broker.cut_power());
+    }
+
     /// Whether another replica of each partition holds what is committed, and keeps its claim.
+    /// Until the broker is given up, a set that may shrink to one could yet shrink to it.
     fn may_wipe(&self, id: BrokerId) -> bool {
         let image = self.cluster.image();
         let is_covered = |state: &PartitionState| {
-            // A set that may shrink to one could yet shrink to this broker.
-            let stays_covered = state.min_in_sync > 1 || image.standing(id) == Standing::Gone;
-            stays_covered && state.in_sync.iter().chain(&state.eligible).any(|&other| other != id)
+            state.in_sync.iter().chain(&state.eligible).any(|&it| it != id)
         };
         let partitions = image.topics().flat_map(|topic| &topic.partitions);
-        self.wiped.is_none_or(|wiped| self.cluster.is_live(wiped))
+        image.standing(id) == Standing::Gone
+            && self.wiped.is_none_or(|wiped| self.cluster.is_live(wiped))
             && partitions.filter(|state| state.replicas.contains(&id)).all(is_covered)
     }
 
@@ -157,7 +250,10 @@ impl Faults {
                 cluster.zookeeper.set_cut_off(&cluster.broker(id).host, false);
             }
         }
-        cluster.brokers.iter().filter(|_| is_due()).for_each(|it| _ = it.disk.delay.take());
+        for disk in cluster.brokers.iter().filter(|_| is_due()).map(|broker| &broker.disk) {
+            disk.delay.take();
+            disk.wear.failing_reads.take();
+        }
         // Only a restart brings a failed disk back.
         for broker in cluster.brokers.iter().filter(|it| it.stage() != Stage::Down) {
             if broker.troubles().writes_fail.get() && is_due() {
@@ -170,22 +266,33 @@ impl Faults {
     fn start_brokers(&mut self, is_due: impl Fn() -> bool) {
         self.end_failed_processes();
         for id in self.cluster.ids() {
-            let broker = self.cluster.broker(id);
-            if broker.stage() == Stage::Down && is_due() {
-                draw_machine(broker);
-                let (launched, failed) = (broker.launch(), self.failed.clone());
-                self.world.spawn_in(broker.process(), async move {
-                    if let Err(error) = launched.await {
-                        let is_excused = error.to_string().contains("cannot be reached");
-                        assert!(is_excused, "broker {id} does not start: {error}");
-                        failed.borrow_mut().push(id);
-                    }
-                });
+            if self.cluster.broker(id).stage() == Stage::Down && is_due() {
+                self.start(id);
             }
         }
     }
 
-    fn end_failed_processes(&self) {
-        self.failed.take().into_iter().for_each(|id| self.cluster.broker(id).kill());
+    fn start(&self, id: BrokerId) {
+        let broker = self.cluster.broker(id);
+        draw_machine(broker);
+        let (launched, failed) = (broker.launch(), self.failed.clone());
+        self.world.spawn_in(broker.process(), async move {
+            let outcome = launched.await;
+            failed.borrow_mut().extend(outcome.err().map(|error| (id, error)));
+        });
+    }
+
+    fn end_failed_processes(&mut self) {
+        for (id, error) in self.failed.take() {
+            let (broker, error) = (self.cluster.broker(id), error.to_string());
+            broker.kill();
+            if error.contains("cannot be reached") || error.contains(READ_ERROR) {
+                continue;
+            }
+            let needs_a_new_disk = self.has_damaged_identity && self.plan.victim == Some(id);
+            assert!(needs_a_new_disk, "broker {id} does not start: {error}");
+            self.has_damaged_identity = false;
+            broker.wipe();
+        }
     }
 }
