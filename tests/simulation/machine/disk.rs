@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use corelog::runtime::DirectoryEntry;
+use corelog::runtime::{BLOCK_BYTES, DirectoryEntry};
 use tokio::sync::Notify;
 
 use super::World;
@@ -26,8 +26,12 @@ pub struct Disk {
     pub wear: Wear,
     /// Added to each wait for the disk.
     pub delay: Cell<Duration>,
-    /// The size that the disk claims. No write fails for going beyond it.
-    pub reported_bytes: Cell<Option<u64>>,
+    /// Files grow no further than this, in whole blocks. A write that does not fit is cut short.
+    pub capacity_bytes: Cell<Option<u64>>,
+    /// The part of the capacity that other programs have taken.
+    pub foreign_bytes: Cell<u64>,
+    /// Has a write need free space even where it overwrites.
+    pub copies_on_write: Cell<bool>,
 
     fault: RefCell<Option<Fault>>,
     /// How many of each [`Step`] processes have taken.
@@ -119,6 +123,7 @@ impl Disk {
             Some(Node::File(file)) => Ok(file),
             Some(Node::Directory(_)) => Err(failure(path, ErrorKind::IsADirectory)),
             None if create => {
+                self.check_room(path, 1)?;
                 let file = Rc::<File>::default();
                 self.change(vec![(slot, Some(Node::File(file.clone())))]);
                 Ok(file)
@@ -130,6 +135,7 @@ impl Disk {
     pub(super) fn create_directory(&self, path: &Path) -> io::Result<()> {
         let slot = self.slot(path)?;
         if slot.node().is_none() {
+            self.check_room(path, 1)?;
             self.change(vec![(slot, Some(Node::Directory(Rc::default())))]);
         }
         Ok(())
@@ -191,10 +197,36 @@ impl Disk {
                 if path.to_string_lossy().contains(&**path_part) =>
             {
                 *times -= 1;
-                Err(failure(path, ErrorKind::StorageFull))
+                Err(io::Error::other(format!("{}: input/output error", path.display())))
             }
             _ => Ok(()),
         }
+    }
+
+    /// Writes as many blocks as there is room for, and fails unless that is all.
+    pub(super) fn write(
+        &self,
+        path: &Path,
+        file: &File,
+        position: usize,
+        bytes: &[u8],
+    ) -> io::Result<()> {
+        let held = file.contents.borrow().size().next_multiple_of(BLOCK_BYTES);
+        let held = if self.copies_on_write.get() { position } else { held };
+        let fitting = held.saturating_add(self.room()).saturating_sub(position).min(bytes.len());
+        if fitting > 0 || bytes.is_empty() {
+            file.contents.borrow_mut().write(position, &bytes[..fitting]);
+        }
+        if fitting < bytes.len() { Err(failure(path, ErrorKind::StorageFull)) } else { Ok(()) }
+    }
+
+    pub(super) fn check_room(&self, path: &Path, bytes: usize) -> io::Result<()> {
+        if bytes > self.room() { Err(failure(path, ErrorKind::StorageFull)) } else { Ok(()) }
+    }
+
+    fn room(&self) -> usize {
+        let Some(capacity) = self.capacity_bytes.get() else { return usize::MAX };
+        capacity.saturating_sub(self.used_bytes()) as usize / BLOCK_BYTES * BLOCK_BYTES
     }
 
     fn change(&self, edits: Vec<(Slot, Option<Node>)>) {
@@ -245,6 +277,17 @@ impl Disk {
     /// Fails the next `times` changes to paths that have `path_part`. Each may still take effect.
     pub fn fail_writes(&self, path_part: &str, times: usize) {
         self.fault.replace(Some(Fault { path_part: path_part.to_owned(), times }));
+    }
+
+    /// What all files take, and other programs.
+    pub fn used_bytes(&self) -> u64 {
+        self.root.used_bytes() + self.foreign_bytes.get()
+    }
+
+    /// Has other programs take all of the capacity but `bytes`.
+    pub fn leave_free(&self, bytes: u64) {
+        let capacity = self.capacity_bytes.get().expect("the disk has a capacity");
+        self.foreign_bytes.set(capacity.saturating_sub(self.root.used_bytes() + bytes));
     }
 
     pub fn repair(&self) {
@@ -314,6 +357,14 @@ impl Disk {
 }
 
 impl Directory {
+    fn used_bytes(&self) -> u64 {
+        let bytes = |node: &Node| match node {
+            Node::File(file) => file.contents.borrow().size().next_multiple_of(BLOCK_BYTES) as u64,
+            Node::Directory(directory) => directory.used_bytes(),
+        };
+        self.visible.borrow().values().map(bytes).sum()
+    }
+
     fn cut_power(&self, world: &World) {
         self.visible.replace(self.durable.borrow().clone());
         for node in self.visible.borrow().values() {

@@ -14,6 +14,8 @@ use super::Machine;
 use super::contents::Contents;
 use super::disk::{File, Step};
 
+/// The size that a disk without a capacity reports.
+const AMPLE_BYTES: u64 = 1 << 40;
 const USUAL_LATENCY: Duration = Duration::from_millis(2);
 /// Now and then an operation is overtaken by very many others.
 const STALL: Duration = Duration::from_millis(200);
@@ -22,14 +24,6 @@ impl Machine {
     pub(super) fn latency(&self) -> Sleep {
         let longest = if self.world.one_in(30) { STALL } else { USUAL_LATENCY };
         self.world.sleep(self.disk.delay.get() + self.world.draw_duration(longest))
-    }
-
-    fn used_bytes(&self, directory: &Path) -> io::Result<u64> {
-        let sizes = self.disk.list(directory)?.into_iter().map(|entry| match entry.is_directory {
-            true => self.used_bytes(&directory.join(entry.name)),
-            false => Ok(entry.size),
-        });
-        sizes.sum()
     }
 
     async fn look<T>(&self, step: impl FnOnce() -> T) -> T {
@@ -90,7 +84,7 @@ impl FileSystem for Machine {
     ) -> io::Result<()> {
         self.world.witness(&bytes);
         let (file, position) = (self.open_direct(path, true).await?, position as usize);
-        file.change(Step::Write, |contents| contents.write(position, &bytes)).await?;
+        file.put(position, &bytes).await?;
         if file.file.contents.borrow().size() != position + bytes.len() {
             file.change(Step::Resize, |contents| contents.resize(position + bytes.len())).await?;
         }
@@ -126,8 +120,8 @@ impl FileSystem for Machine {
     }
 
     async fn space(&self, path: &Path) -> io::Result<Space> {
-        let used_bytes = self.look(|| self.used_bytes(path)).await?;
-        let total_bytes = self.disk.reported_bytes.get().unwrap_or(1 << 40);
+        let used_bytes = self.look(|| self.disk.list(path).map(|_| self.disk.used_bytes())).await?;
+        let total_bytes = self.disk.capacity_bytes.get().unwrap_or(AMPLE_BYTES);
         Ok(Space { total_bytes, usable_bytes: total_bytes.saturating_sub(used_bytes) })
     }
 }
@@ -146,6 +140,11 @@ impl OpenFile {
             Ok(())
         };
         self.machine.change(kind, &self.path, step).await
+    }
+
+    async fn put(&self, position: usize, bytes: &[u8]) -> io::Result<()> {
+        let step = || self.machine.disk.write(&self.path, &self.file, position, bytes);
+        self.machine.change(Step::Write, &self.path, step).await
     }
 
     async fn flush(&self, step: impl FnOnce(&mut Contents)) -> io::Result<()> {
@@ -180,7 +179,7 @@ impl DirectFile for OpenFile {
         let (file, range) = (self.clone(), self.claim(position..position + buffer.len()));
         // A task of its own, since dropping the future does not call the write off.
         let write = async move {
-            file.change(Step::Write, |contents| contents.write(position, &buffer)).await?;
+            file.put(position, &buffer).await?;
             let flush = |contents: &mut Contents| {
                 contents.flush_range((*range).clone());
                 file.machine
@@ -201,8 +200,13 @@ impl DirectFile for OpenFile {
     }
 
     async fn allocate(&self, size: u64) -> io::Result<()> {
-        self.change(Step::Allocate, |contents| contents.resize(contents.size().max(size as usize)))
-            .await
+        let step = || {
+            let before = self.file.contents.borrow().size();
+            self.machine.disk.check_room(&self.path, (size as usize).saturating_sub(before))?;
+            self.file.contents.borrow_mut().resize(before.max(size as usize));
+            Ok(())
+        };
+        self.machine.change(Step::Allocate, &self.path, step).await
     }
 
     async fn truncate(&self, size: u64) -> io::Result<()> {

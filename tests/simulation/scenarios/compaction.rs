@@ -28,7 +28,8 @@ async fn put(it: &Fixture, topic: &TopicKey, key: u8, value_bytes: usize) {
 fn compaction_waits_while_the_disk_is_nearly_full() {
     with_broker(async |it| {
         let topic = create(it, "compact", 1).await;
-        it.disk.reported_bytes.set(Some(2 << 20));
+        it.disk.capacity_bytes.set(Some(100 << 30));
+        it.disk.leave_free(2 << 30);
         for key in [0, 0, 1, 2, 3] {
             put(it, &topic, key, 500_000).await;
         }
@@ -41,7 +42,7 @@ fn compaction_waits_while_the_disk_is_nearly_full() {
         assert_eq!(first_offset().await, 0);
         assert!(it.disk.find("/", DRAFT).is_empty());
 
-        it.disk.reported_bytes.set(None);
+        it.disk.foreign_bytes.set(0);
         it.idle().await;
         assert_eq!(first_offset().await, 1);
     });
