@@ -173,6 +173,7 @@ impl<'a> Revision<'a> {
         if !self.has_claim(leader) {
             // The log goes on from what this replica has, and no other is known to match that.
             self.state.eligible.clear();
+            self.state.lost_producers_below = self.image.next_producer_id();
             self.elected_uncleanly = self.state.replicas.len() > 1;
         }
         self.join(leader);

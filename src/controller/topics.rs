@@ -101,14 +101,15 @@ impl Controller<'_> {
             }
         };
         let config = self.check_topic_settings(&name, &overrides)?;
+        let reuses_name = self.image.name_was_deleted(&name);
         let definition = TopicDefinition {
             id: TopicId::generate(self.random),
-            reuses_name: self.image.name_was_deleted(&name),
+            reuses_name,
             name: name.into(),
             overrides,
             created_at_ms: self.wall_clock_ms,
             takes_default_factor,
-            partitions: self.new_partitions(replicas, &config),
+            partitions: self.new_partitions(replicas, &config, reuses_name),
         };
         let summary = TopicSummary::of(&definition);
         self.decide(Change::CreateTopic(Arc::new(definition)));
@@ -147,7 +148,7 @@ impl Controller<'_> {
                 return Err(Refusal::new(InvalidReplicaAssignment, message));
             }
         };
-        let partitions = self.new_partitions(replicas, &topic.config);
+        let partitions = self.new_partitions(replicas, &topic.config, topic.reuses_name);
         self.decide(Change::AddPartitions { topic: topic.id, partitions });
         Ok(())
     }
@@ -175,12 +176,16 @@ impl Controller<'_> {
         &mut self,
         replicas: Vec<BrokerIds>,
         config: &TopicConfig,
+        reuses_name: bool,
     ) -> Vec<PartitionState> {
         let (states, next_slots) = assign_slots(&self.image, replicas);
         self.decide(Change::SetNextSlots(next_slots));
         let mut gains = Gains::default();
         // An assignment may name brokers that are away.
-        let settled = states.into_iter().map(|state| {
+        let settled = states.into_iter().map(|mut state| {
+            if reuses_name {
+                state.lost_producers_below = self.image.next_producer_id();
+            }
             let mut revision = Revision::new(state, &self.image, config);
             revision.settle(&mut gains);
             PartitionState { leader_epoch: LeaderEpoch(0), ..revision.state }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::BrokerIds;
 use crate::config::{Overrides, TopicConfig};
-use crate::ids::{BrokerId, BrokerRun, DirectoryId, LeaderEpoch, PartitionId, TopicId};
+use crate::ids::{BrokerId, BrokerRun, DirectoryId, LeaderEpoch, PartitionId, ProducerId, TopicId};
 
 /// Holds the groups and their commits.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
@@ -74,6 +74,10 @@ pub struct PartitionState {
     /// Kept only while there is no leader.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mislaid: Vec<MislaidCopy>,
+    /// A producer below this id may go on from batches that are not in the log: those of an earlier
+    /// topic of this name, or those that an unclean election has lost.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub lost_producers_below: ProducerId,
 }
 
 /// Every committed record is in these directories, but their broker has come back without them.
@@ -147,4 +151,8 @@ impl PartitionState {
         let (leader, in_sync) = (replicas[0], replicas.clone());
         Self { leader, slot, replicas, in_sync, min_in_sync: 1, ..Self::default() }
     }
+}
+
+fn is_zero(id: &ProducerId) -> bool {
+    id.0 == 0
 }

@@ -4,7 +4,9 @@ use bytes::Bytes;
 
 use super::frame::Opened;
 use super::{Copied, Lead, Message, PeerError, Progress, Stance, wire};
-use crate::ids::{ControllerEpoch, LeaderEpoch, MetadataVersion, Offset, PartitionId, TopicId};
+use crate::ids::{
+    ControllerEpoch, LeaderEpoch, MetadataVersion, Offset, PartitionId, ProducerId, TopicId,
+};
 use crate::storage::{Origin, Outline};
 
 /// `frame` comes without its length.
@@ -60,6 +62,7 @@ fn lead(entry: wire::Outline<'_>) -> Lead {
         epochs: epochs.map(|start| (LeaderEpoch(start.epoch()), Offset(start.offset()))).collect(),
         gaps_below: Offset(entry.gaps_below()),
         purged_below: Offset(entry.purged_below()),
+        producers_below: ProducerId(entry.producers_below()),
     };
     Lead { partition, epoch, round, outline, is_inquiry: entry.is_inquiry() }
 }

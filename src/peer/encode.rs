@@ -99,6 +99,7 @@ fn outline(builder: &mut Builder, lead: &Lead) -> WIPOffset<wire::Outline<'stati
         gaps_below: outline.gaps_below.0,
         purged_below: outline.purged_below.0,
         is_inquiry: lead.is_inquiry,
+        producers_below: outline.producers_below.0,
     };
     wire::Outline::create(builder, &args)
 }

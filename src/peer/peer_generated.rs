@@ -2452,6 +2452,7 @@ impl<'a> Outline<'a> {
   pub const VT_GAPS_BELOW: ::flatbuffers::VOffsetT = 12;
   pub const VT_PURGED_BELOW: ::flatbuffers::VOffsetT = 14;
   pub const VT_IS_INQUIRY: ::flatbuffers::VOffsetT = 16;
+  pub const VT_PRODUCERS_BELOW: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2463,6 +2464,7 @@ impl<'a> Outline<'a> {
     args: &'args OutlineArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Outline<'bldr>> {
     let mut builder = OutlineBuilder::new(_fbb);
+    builder.add_producers_below(args.producers_below);
     builder.add_purged_below(args.purged_below);
     builder.add_gaps_below(args.gaps_below);
     builder.add_end(args.end);
@@ -2523,6 +2525,13 @@ impl<'a> Outline<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Outline::VT_IS_INQUIRY, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn producers_below(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(Outline::VT_PRODUCERS_BELOW, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Outline<'_> {
@@ -2538,6 +2547,7 @@ impl ::flatbuffers::Verifiable for Outline<'_> {
      .visit_field::<i64>("gaps_below", Self::VT_GAPS_BELOW, false)?
      .visit_field::<i64>("purged_below", Self::VT_PURGED_BELOW, false)?
      .visit_field::<bool>("is_inquiry", Self::VT_IS_INQUIRY, false)?
+     .visit_field::<i64>("producers_below", Self::VT_PRODUCERS_BELOW, false)?
      .finish();
     Ok(())
   }
@@ -2550,6 +2560,7 @@ pub struct OutlineArgs<'a> {
     pub gaps_below: i64,
     pub purged_below: i64,
     pub is_inquiry: bool,
+    pub producers_below: i64,
 }
 impl<'a> Default for OutlineArgs<'a> {
   #[inline]
@@ -2562,6 +2573,7 @@ impl<'a> Default for OutlineArgs<'a> {
       gaps_below: 0,
       purged_below: 0,
       is_inquiry: false,
+      producers_below: 0,
     }
   }
 }
@@ -2600,6 +2612,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutlineBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Outline::VT_IS_INQUIRY, is_inquiry, false);
   }
   #[inline]
+  pub fn add_producers_below(&mut self, producers_below: i64) {
+    self.fbb_.push_slot::<i64>(Outline::VT_PRODUCERS_BELOW, producers_below, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OutlineBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OutlineBuilder {
@@ -2626,6 +2642,7 @@ impl ::core::fmt::Debug for Outline<'_> {
       ds.field("gaps_below", &self.gaps_below());
       ds.field("purged_below", &self.purged_below());
       ds.field("is_inquiry", &self.is_inquiry());
+      ds.field("producers_below", &self.producers_below());
       ds.finish()
   }
 }

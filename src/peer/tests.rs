@@ -45,6 +45,7 @@ fn one_of_each() -> Vec<Message> {
         epochs: vec![(LeaderEpoch(1), Offset(8)), (LeaderEpoch(2), Offset(9))],
         gaps_below: Offset(10),
         purged_below: Offset(11),
+        producers_below: crate::ids::ProducerId(12),
     };
     let lead = |outline, is_inquiry| Lead { partition, epoch, round, outline, is_inquiry };
     let (flushed, deleted_below, version) = (Offset(6), Offset(7), MetadataVersion(u64::MAX));

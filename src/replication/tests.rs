@@ -260,7 +260,7 @@ fn outline(start: i64, epochs: &[(i32, i64)], end: i64) -> Outline {
         end: Offset(end),
         epochs: epochs.iter().map(|&(epoch, first)| (LeaderEpoch(epoch), Offset(first))).collect(),
         gaps_below: Offset(0),
-        purged_below: Offset(0),
+        ..Outline::default()
     }
 }
 

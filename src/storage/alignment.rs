@@ -81,12 +81,11 @@ impl<R: Runtime> Store<R> {
                 if !stays {
                     summary.start_over(agreed.min(summary.end), leader);
                 }
-                summary.holes = summary.holes_under(leader);
+                summary.expect_holes(leader);
             };
             return self.cut(log, shorten).await;
         }
-        let holes = log.state.borrow().summary.holes_under(leader);
-        log.state.borrow_mut().summary.holes = holes;
+        log.state.borrow_mut().summary.expect_holes(leader);
         self.record(log).await
     }
 }
@@ -139,6 +138,15 @@ impl Summary {
         if keeps_its_past {
             old.forget_from(start);
             (self.epochs, self.producers) = (old.epochs, old.producers);
+        } else if start > Offset(0) {
+            self.producers.excuse_below(leader.producers_below);
+        }
+    }
+
+    fn expect_holes(&mut self, leader: &Outline) {
+        self.holes = self.holes_under(leader);
+        if self.holes.gaps_below > self.end {
+            self.producers.excuse_below(leader.producers_below);
         }
     }
 

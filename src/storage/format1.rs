@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::producers::Producers;
+use super::producers::{KnownProducers, Producers};
 use super::segment::Segment;
 use super::summary::{Holes, Summary};
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
@@ -15,7 +15,7 @@ struct OldSummary {
     end: Offset,
     segments: Vec<Segment>,
     epochs: Vec<(LeaderEpoch, Offset)>,
-    producers: Producers,
+    producers: KnownProducers,
     clean_until: Offset,
     tombstones_due_ms: Option<i64>,
     damaged_below: Option<Offset>,
@@ -39,7 +39,7 @@ pub fn take_summary(bytes: &[u8]) -> Option<(Summary, &[u8])> {
         end: old.end,
         segments: old.segments,
         epochs: old.epochs,
-        producers: old.producers,
+        producers: Producers::with_unknown_past(old.producers),
         clean_until: old.clean_until,
         tombstones_due_ms: old.tombstones_due_ms,
         damaged_below: old.damaged_below,

@@ -13,7 +13,7 @@ use super::config::LogConfig;
 use super::producers::SequenceError;
 use super::summary::Summary;
 use super::tail::{Place, Tail};
-use crate::ids::{LeaderEpoch, Offset, PartitionId, Position};
+use crate::ids::{LeaderEpoch, Offset, PartitionId, Position, ProducerId};
 use crate::record::{self, BatchHeader, HEADER_BYTES};
 
 /// What the metadata says about a log.
@@ -237,6 +237,14 @@ impl Log {
 
     pub fn configure(&self, config: LogConfig) {
         self.state.borrow_mut().config = config;
+    }
+
+    /// Takes the metadata's word: the producers below `lost_below` may have had batches acknowledged
+    /// that the log never held, and none has an id from `next_id` on.
+    pub fn excuse_producers(&self, lost_below: ProducerId, next_id: ProducerId) {
+        let producers = &mut self.state.borrow_mut().summary.producers;
+        producers.bound_past(next_id);
+        producers.excuse_below(lost_below);
     }
 
     pub fn is_writable(&self) -> bool {

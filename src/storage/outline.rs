@@ -2,7 +2,7 @@
 
 use super::log::Log;
 use super::segment::Segment;
-use crate::ids::{LeaderEpoch, Offset};
+use crate::ids::{LeaderEpoch, Offset, ProducerId};
 
 /// What a follower must know of its leader's log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -15,6 +15,8 @@ pub struct Outline {
     pub gaps_below: Offset,
     /// Tombstones below this offset may be gone.
     pub purged_below: Offset,
+    /// No producer from this id on has written there. A copy that misses batches may miss any other.
+    pub producers_below: ProducerId,
 }
 
 /// The leader's segment that holds an offset.
@@ -34,6 +36,7 @@ impl Log {
             epochs: summary.epochs.clone(),
             gaps_below: summary.holes.gaps_below.min(summary.end),
             purged_below: self.purged_below(),
+            producers_below: summary.producers.seen_below(),
         }
     }
 

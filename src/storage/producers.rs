@@ -12,9 +12,18 @@ use crate::record::BatchHeader;
 const BATCHES_IN_FLIGHT: usize = 5;
 /// One more says where a producer stands if all of those are cut.
 const REMEMBERED_BATCHES: usize = BATCHES_IN_FLIGHT + 1;
+/// Stands for all ids, until the metadata tells how many have been handed out.
+const ANY: ProducerId = ProducerId(i64::MAX);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Producers(FxHashMap<ProducerId, Producer>);
+pub struct Producers {
+    known: KnownProducers,
+    /// A producer below this id may have written to the partition, and yet not be known.
+    forgotten_below: ProducerId,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct KnownProducers(FxHashMap<ProducerId, Producer>);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Producer {
@@ -47,9 +56,33 @@ pub enum SequenceError {
     OutOfOrder { given: i32, expected: i32 },
     #[error("the batch begins at sequence {given}, but the partition has never been written to")]
     NotFirst { given: i32 },
+    #[error("the batch begins at sequence {given}, but the producer's first has not come")]
+    Overtaking { given: i32 },
 }
 
 impl Producers {
+    /// For a log that has no record of whom it has forgotten.
+    pub fn with_unknown_past(known: KnownProducers) -> Self {
+        Self { known, forgotten_below: ANY }
+    }
+
+    /// No producer from this id on has written to the partition.
+    pub fn seen_below(&self) -> ProducerId {
+        self.known.0.keys().map(|&id| after(id)).fold(self.forgotten_below, Ord::max)
+    }
+
+    /// Lets the unknown producers below `id` go on at any sequence.
+    pub fn excuse_below(&mut self, id: ProducerId) {
+        self.forgotten_below = self.forgotten_below.max(id);
+    }
+
+    /// Narrows an unknown past to the ids that have been handed out.
+    pub fn bound_past(&mut self, next_id: ProducerId) {
+        if self.forgotten_below == ANY {
+            self.forgotten_below = next_id;
+        }
+    }
+
     /// Decides whether a batch may follow. If it is a retry, returns what was stored for it.
     pub fn check(
         &self,
@@ -58,9 +91,12 @@ impl Producers {
     ) -> Result<Option<StoredBatch>, SequenceError> {
         let Some(id) = batch.producer_id() else { return Ok(None) };
         let (given, epoch) = (batch.base_sequence(), batch.producer_epoch());
-        let expected = match self.0.get(&id) {
+        let expected = match self.known.0.get(&id) {
             // Here nothing can have expired, so a later batch is overtaking the producer's first.
             None if log_is_new && given != 0 => return Err(SequenceError::NotFirst { given }),
+            None if id >= self.forgotten_below && given != 0 => {
+                return Err(SequenceError::Overtaking { given });
+            }
             None => given,
             Some(known) if epoch < known.epoch => {
                 return Err(SequenceError::StaleEpoch { given: epoch, current: known.epoch });
@@ -90,7 +126,7 @@ impl Producers {
     /// Accounts for a batch that is in the log.
     pub fn record(&mut self, batch: &BatchHeader, now_ms: i64) {
         let Some(id) = batch.producer_id().filter(|_| !batch.is_control()) else { return };
-        let producer = self.0.entry(id).or_default();
+        let producer = self.known.0.entry(id).or_default();
         if producer.epoch != batch.producer_epoch() {
             producer.epoch = batch.producer_epoch();
             producer.batches.clear();
@@ -109,7 +145,7 @@ impl Producers {
 
     /// Forgets the batches from `end` on, so that their retries are appended again, in order.
     pub fn forget_from(&mut self, end: Offset) {
-        for Producer { batches, .. } in self.0.values_mut() {
+        for Producer { batches, .. } in self.known.0.values_mut() {
             let Some(&oldest) = batches.front() else { continue };
             batches.retain(|batch| batch.base_offset < end);
             if batches.is_empty() {
@@ -120,11 +156,16 @@ impl Producers {
 
     /// Whether this is the last batch of a producer that is remembered.
     pub fn is_last(&self, batch: &BatchHeader) -> bool {
-        let last = batch.producer_id().and_then(|id| self.0.get(&id)?.batches.back());
+        let last = batch.producer_id().and_then(|id| self.known.0.get(&id)?.batches.back());
         last.is_some_and(|last| last.base_offset == batch.base_offset())
     }
 
     pub fn forget_idle_since(&mut self, cutoff_ms: i64) {
-        self.0.retain(|_, producer| producer.last_append_ms > cutoff_ms);
+        let idle = self.known.0.extract_if(|_, producer| producer.last_append_ms <= cutoff_ms);
+        self.forgotten_below = idle.map(|(id, _)| after(id)).fold(self.forgotten_below, Ord::max);
     }
+}
+
+fn after(id: ProducerId) -> ProducerId {
+    ProducerId(id.0.saturating_add(1))
 }

@@ -16,6 +16,7 @@ use super::directory::DataDirectory;
 use super::journal::{self, Entry};
 use super::layout::{self, SegmentFile};
 use super::log::{FileEnd, Log, LogSpec, Status};
+use super::producers::Producers;
 use super::recovering::Recovering;
 use super::scan::{Rest, scan_segment};
 use super::store::{Store, StoreLimits};
@@ -130,6 +131,9 @@ impl<R: Runtime> Store<R> {
         let mut files = segment_files(listing);
         let first_base = files.first().map_or(Offset(0), |&(base, _)| base);
         let mut checkpointed = evidence.summary.unwrap_or_else(|| Summary::new(log.id, first_base));
+        if !flushes_known && checkpointed.end == first_base {
+            checkpointed.producers = Producers::with_unknown_past(Default::default());
+        }
         if self.tidy(&log, listing, &Shape::of(&checkpointed), false).await? {
             files = segment_files(&self.runtime.list_directory(&log.directory).await?);
         }

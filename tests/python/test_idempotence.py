@@ -73,11 +73,22 @@ def test_the_second_batch_cannot_overtake_the_first_on_a_new_partition(client, t
     assert [client.append(topic, first), client.append(topic, second)] == [0, 2]
 
 
+def test_the_second_batch_cannot_overtake_the_first_after_other_producers(client, topic):
+    client.create(topic)
+    first, second = pairs(client.new_writer(), 2)
+    client.append(topic, batch(b"another's", writer=client.new_writer(), sequence=0))
+    assert client.produce(topic, second).error_code == Error.OUT_OF_ORDER_SEQUENCE_NUMBER
+    assert [client.append(topic, first), client.append(topic, second)] == [1, 3]
+
+
 @pytest.mark.parametrize(("start", "following"), [(LAST_SEQUENCE - 1, 0), (LAST_SEQUENCE, 1)])
 def test_sequences_wrap_to_zero(client, topic, start, following):
-    client.create(topic)
-    client.append(topic, batch(b"lets an unknown producer start anywhere"))
+    # A producer that may come from an earlier topic of this name can start anywhere.
     writer = client.new_writer()
+    client.create(topic)
+    client.delete(name=topic)
+    client.create(topic)
+    client.append(topic, batch(b"another's"))
     sent = [batch(b"a", b"b", writer=writer, sequence=number) for number in (start, following)]
     assert [client.append(topic, data) for data in sent * 2] == [1, 3, 1, 3]
 

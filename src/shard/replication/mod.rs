@@ -117,6 +117,7 @@ impl<R: Runtime> Shard<R> {
         let is_known = image.broker(me.id).is_some_and(|broker| broker.run() == me);
         let Some(state) = topic.partition(id.index).filter(|_| is_known) else { return };
 
+        partition.log.excuse_producers(state.lost_producers_below, image.next_producer_id());
         let (replica, leadership) = (&partition.replica, (state.leader, state.leader_epoch));
         if replica.leadership.replace(leadership) != leadership {
             replica.round.set(0);

@@ -97,6 +97,14 @@ impl Ledger {
         offset < self.cluster.referee.fresh_start(self.id)
     }
 
+    /// Whether a leader may let a new producer's second batch overtake its first, although no
+    /// record has been dropped.
+    pub fn may_take_for_forgotten(&self, producer: i64) -> bool {
+        let image = self.cluster.image();
+        self.was_compacted()
+            || image.partition(self.id).is_some_and(|it| producer < it.lost_producers_below.0)
+    }
+
     /// Fills a batch with a few new records. Those of no `writer` are sent once, and nobody learns
     /// whether they were stored. Each has a key of its own, so that it makes compaction remove nothing.
     pub fn compose(

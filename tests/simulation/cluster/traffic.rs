@@ -39,10 +39,9 @@ impl Producer {
         self.unacknowledged.is_empty()
     }
 
-    /// Adds a batch if there is room. A broker takes any sequence from a producer that it does not
-    /// know, so the first goes alone.
+    /// Adds a batch if there is room.
     pub fn add(&mut self, bytes: usize) {
-        if self.unacknowledged.len() < if self.last_stored.is_some() { WINDOW } else { 1 } {
+        if self.unacknowledged.len() < WINDOW {
             let batch = BatchBuilder::new(Codec::None);
             let batch = batch.with_producer(ProducerId(self.id), 0, self.next_sequence);
             let (batch, numbers) = self.ledger.compose(batch, Some(self.id as u64), bytes);
@@ -54,6 +53,7 @@ impl Producer {
     /// Whether a leader may lack all of this producer's batches, and so refuse it for good.
     pub fn may_be_forgotten(&self) -> bool {
         self.ledger.may_be_unknown(self.last_stored.unwrap_or(0))
+            || (self.last_stored.is_none() && self.ledger.may_take_for_forgotten(self.id))
     }
 
     pub fn give_up(&mut self) {

@@ -235,6 +235,7 @@ fn a_leader_whose_last_write_was_damaged_in_a_power_cut_does_not_take_it_from_th
             });
             let [(path, position)] = &Vec::from_iter(damaged)[..] else { panic!("one write") };
             disk.flip_byte(path, position + 200);
+            fixture.cluster.referee.suspect.set(Some(leader));
 
             if others_are_late {
                 fixture.start(leader).await;

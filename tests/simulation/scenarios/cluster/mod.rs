@@ -7,4 +7,5 @@ mod failover;
 mod fixture;
 mod growth;
 mod office;
+mod producers;
 mod random;

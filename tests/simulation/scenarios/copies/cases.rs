@@ -127,6 +127,7 @@ fn retries_of_cut_batches_are_appended_in_order_and_those_of_kept_ones_are_dupli
             }
         };
         let it = replica.copy(0);
+        it.log.excuse_producers(ProducerId(4), ProducerId(4));
         // Producer 1 loses two batches, producer 2 all five that it has in flight, producer 3 its all.
         for (producer, sequences) in [(2, 0..4), (1, 0..3), (1, 3..5), (2, 4..9), (3, 7..9)] {
             sequences.for_each(|sequence| _ = send(&it, producer, sequence).unwrap());
@@ -136,6 +137,41 @@ fn retries_of_cut_batches_are_appended_in_order_and_those_of_kept_ones_are_dupli
         assert_eq!([send(&it, 1, 1), send(&it, 1, 2)], [Ok(5), Ok(6)]);
         assert_eq!([send(&it, 1, 4), send(&it, 2, 5), send(&it, 3, 8)], [Err(3), Err(4), Err(7)]);
         assert_eq!([send(&it, 1, 3), send(&it, 2, 4), send(&it, 3, 7)], [Ok(7), Ok(8), Ok(9)]);
+    });
+}
+
+/// Whether the log takes a batch of `producer` that begins at `sequence`.
+fn takes(to: &LogCopy, producer: i64, sequence: i32) -> bool {
+    let builder = BatchBuilder::new(Codec::None).with_producer(ProducerId(producer), 0, sequence);
+    append(to, batch(builder, &[1], Some(b"value"))).is_ok()
+}
+
+#[test]
+fn a_copy_that_begins_past_a_producers_batches_lets_it_go_on_but_no_newer_one() {
+    with_pair(async |leader, follower| {
+        assert!(takes(leader, 5, 0) && !takes(leader, 4, 1));
+        put(leader, &[2], Some(b"value"));
+        leader.flush().await;
+        leader.watermark.set(Offset(2));
+        leader.store.delete_records(&leader.log, Offset(1)).await.unwrap();
+        follower.copy(0).catch_up(leader).await;
+        let it = after_power_cut(follower).await;
+        assert!(takes(&it, 5, 1) && !takes(&it, 6, 1));
+    });
+}
+
+#[test]
+fn a_copy_of_a_compacted_log_lets_an_expired_producer_go_on_but_no_newer_one() {
+    with_pair(async |leader, follower| {
+        assert!(takes(leader, 5, 0));
+        leader.machine.world.sleep(Duration::from_secs(4000)).await;
+        put(leader, &[1], None);
+        purge(leader).await;
+        let it = follower.copy(0);
+        it.catch_up(leader).await;
+        for log in [leader, &it] {
+            assert!(takes(log, 5, 7) && !takes(log, 6, 1));
+        }
     });
 }
 
