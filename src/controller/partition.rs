@@ -91,7 +91,7 @@ impl<'a> Revision<'a> {
         is_able
     }
 
-    /// Has a replica lead whose log is ahead of the leader's, if it has a claim and is running.
+    /// Has the leader's choice lead instead, if it has a claim and is running.
     pub fn hand_over(&mut self, id: BrokerId) {
         if self.has_claim(id) && self.is_fit(id) {
             if !self.state.in_sync.contains(&id) {

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{Change, ClusterImage, MetadataStore, StoreError, format_1};
 use crate::ids::ClusterId;
 use crate::runtime::{Flush, Runtime};
+use crate::storage::is_out_of_space;
 use crate::storage::layout::invalid;
 
 const FILE_NAME: &str = "cluster.metadata";
@@ -40,6 +41,8 @@ pub struct LocalStore<R> {
     path: PathBuf,
     bytes: u64,
     rewritten_bytes: u64,
+    /// A write has lacked space, and may have left part of its line.
+    must_rewrite: bool,
     failed: bool,
 }
 
@@ -61,7 +64,14 @@ impl<R: Runtime> LocalStore<R> {
     /// Replaces what the directory holds with `image`.
     pub async fn create(runtime: R, directory: &Path, image: &ClusterImage) -> io::Result<Self> {
         let path = Self::path(directory);
-        let mut store = Self { runtime, path, bytes: 0, rewritten_bytes: 0, failed: false };
+        let mut store = Self {
+            runtime,
+            path,
+            bytes: 0,
+            rewritten_bytes: 0,
+            must_rewrite: false,
+            failed: false,
+        };
         store.rewrite(image).await?;
         Ok(store)
     }
@@ -74,7 +84,7 @@ impl<R: Runtime> LocalStore<R> {
     }
 
     async fn write(&mut self, changes: &[Change], after: &ClusterImage) -> io::Result<()> {
-        if self.bytes > LEAST_BYTES_TO_REWRITE.max(2 * self.rewritten_bytes) {
+        if self.must_rewrite || self.bytes > LEAST_BYTES_TO_REWRITE.max(2 * self.rewritten_bytes) {
             return self.rewrite(after).await;
         }
         let (position, line) = (self.bytes, line(&changes));
@@ -93,7 +103,10 @@ impl<R: Runtime> MetadataStore for LocalStore<R> {
             if self.failed {
                 return Err(invalid(&self.path, "an earlier write has failed; restart the broker"));
             }
-            self.write(changes, after).await.inspect_err(|_| self.failed = true)
+            let outcome = self.write(changes, after).await;
+            self.must_rewrite = outcome.as_ref().is_err_and(is_out_of_space);
+            self.failed = outcome.is_err() && !self.must_rewrite;
+            outcome
         };
         commit.map_err(StoreError::Failed).boxed_local()
     }

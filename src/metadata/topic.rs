@@ -95,7 +95,7 @@ pub struct Proposal {
     pub version: u32,
     pub join: Vec<BrokerRun>,
     pub leave: Vec<BrokerId>,
-    /// A replica whose log is ahead of the leader's, and which is to lead instead.
+    /// A replica that is to lead instead: its log is ahead of the leader's, or its disk has room.
     pub successor: Option<BrokerId>,
 }
 

@@ -13,10 +13,32 @@ use crate::peer::Credentials;
 use crate::runtime::Runtime;
 use crate::shard::{Joining, Shard};
 use crate::storage::directory::{Catalog, DataDirectory};
+use crate::storage::is_out_of_space;
 
 /// Loads the metadata and recovers every partition. On return connections can be served.
 /// `zookeeper` is for a configuration with a cluster.
 pub async fn start<R: Runtime>(
+    first: &Rc<Shard<R>>,
+    endpoints: Vec<Endpoint>,
+    zookeeper: Option<Rc<dyn ZooKeeper>>,
+) -> io::Result<()> {
+    load_and_recover(first, endpoints, zookeeper).await.map_err(with_advice)
+}
+
+/// A disk that the broker has filled itself still has its reserve. This is for one that has not.
+pub(super) fn with_advice(error: io::Error) -> io::Error {
+    if !is_out_of_space(&error) {
+        return error;
+    }
+    let message = format!(
+        "{error}. Nothing acknowledged is lost. Free some space on that disk or enlarge it, and \
+         start again; a running broker can then delete records. Remove none of its files by hand, \
+         except from set-aside/"
+    );
+    io::Error::new(error.kind(), message)
+}
+
+async fn load_and_recover<R: Runtime>(
     first: &Rc<Shard<R>>,
     endpoints: Vec<Endpoint>,
     zookeeper: Option<Rc<dyn ZooKeeper>>,

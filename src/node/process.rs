@@ -29,6 +29,7 @@ use crate::metadata::zookeeper::{self, ZooKeeper};
 use crate::runtime::Runtime;
 use crate::runtime::linux::{self, Acceptor, Durability, Linux};
 use crate::shard::{Limits, Seat, Shard};
+use crate::storage::is_out_of_space;
 
 /// The kernel releases a killed broker's lock and ports a moment after it has gone.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
@@ -200,6 +201,9 @@ fn take_directory(root: &Path) -> anyhow::Result<File> {
             "the file system of {shown} refuses direct I/O (O_DIRECT); set log.dirs to a directory \
              on one that has it, such as ext4 or XFS"
         ),
+        Err(error) if is_out_of_space(&error) => {
+            bail!("cannot write to {shown}: {}", lifecycle::with_advice(error))
+        }
         Err(error) => bail!("cannot write to {shown}: {error}; check log.dirs"),
     }
     Ok(lock)

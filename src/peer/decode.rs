@@ -104,5 +104,5 @@ fn progress(entry: &wire::Reached) -> Progress {
         wire::Stance::NotAhead => Stance::NotAhead,
         _ => Stance::Lost,
     };
-    Progress { partition, epoch, round, stance, flushed, deleted_below }
+    Progress { partition, epoch, round, stance, is_full: entry.is_full(), flushed, deleted_below }
 }

@@ -127,5 +127,5 @@ fn reached(entry: &Progress) -> wire::Reached {
         Stance::Ahead => wire::Stance::Ahead,
         Stance::NotAhead => wire::Stance::NotAhead,
     };
-    wire::Reached::new(&subject, entry.flushed.0, entry.deleted_below.0, stance)
+    wire::Reached::new(&subject, entry.flushed.0, entry.deleted_below.0, stance, entry.is_full)
 }

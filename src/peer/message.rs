@@ -91,6 +91,8 @@ pub struct Progress {
     pub epoch: LeaderEpoch,
     pub round: u32,
     pub stance: Stance,
+    /// Its disk would take no client's records.
+    pub is_full: bool,
     pub flushed: Offset,
     pub deleted_below: Offset,
 }

@@ -1200,6 +1200,7 @@ impl ::core::fmt::Debug for Reached {
       .field("flushed", &self.flushed())
       .field("deleted_below", &self.deleted_below())
       .field("stance", &self.stance())
+      .field("is_full", &self.is_full())
       .finish()
   }
 }
@@ -1248,12 +1249,14 @@ impl<'a> Reached {
     flushed: i64,
     deleted_below: i64,
     stance: Stance,
+    is_full: bool,
   ) -> Self {
     let mut s = Self([0; 56]);
     s.set_subject(subject);
     s.set_flushed(flushed);
     s.set_deleted_below(deleted_below);
     s.set_stance(stance);
+    s.set_is_full(is_full);
     s
   }
 
@@ -1352,6 +1355,35 @@ impl<'a> Reached {
         &x_le as *const _ as *const u8,
         self.0[48..].as_mut_ptr(),
         ::core::mem::size_of::<<Stance as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn is_full(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[49..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_is_full(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[49..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
       );
     }
   }

@@ -49,7 +49,15 @@ fn one_of_each() -> Vec<Message> {
     };
     let lead = |outline, is_inquiry| Lead { partition, epoch, round, outline, is_inquiry };
     let (flushed, deleted_below, version) = (Offset(6), Offset(7), MetadataVersion(u64::MAX));
-    let progress = |stance| Progress { partition, epoch, round, stance, flushed, deleted_below };
+    let progress = |stance| Progress {
+        partition,
+        epoch,
+        round,
+        stance,
+        is_full: stance == Stance::Lost,
+        flushed,
+        deleted_below,
+    };
     vec![
         Message::Subscribe { epoch: ControllerEpoch(1), version },
         Message::Heartbeat { applied: version },

@@ -46,6 +46,8 @@ pub struct Feed {
     pub follower: BrokerId,
     /// Whether the controller would let it into the in-sync set.
     pub may_join: bool,
+    /// By its last word, its disk would take no client's records.
+    pub(super) is_full: bool,
     /// The run at the other end of the connection, while there is one.
     run: Option<BrokerRun>,
     round: u32,
@@ -84,6 +86,7 @@ impl Feed {
         Self {
             follower,
             may_join: false,
+            is_full: false,
             run: None,
             round: 0,
             purged_below: Offset(0),
@@ -95,6 +98,7 @@ impl Feed {
 
     /// A connection has begun or ended. Nothing is known of the follower until it answers anew.
     pub fn connect(&mut self, run: Option<BrokerRun>) {
+        self.is_full = false;
         (self.run, self.setbacks, self.phase) = (run, 0, Phase::Resting(Duration::ZERO));
     }
 
@@ -154,15 +158,19 @@ impl Feed {
         if round == self.round && !matches!(self.phase, Phase::Resting(_)) {
             self.setbacks = self.setbacks.saturating_add(1);
             let next_tick = Duration::from_nanos(1);
-            let rest = if self.setbacks <= PROMPT_RETRIES { next_tick } else { LONG_REST };
+            let is_passing = self.setbacks <= PROMPT_RETRIES && !self.is_full;
+            let rest = if is_passing { next_tick } else { LONG_REST };
             self.phase = Phase::Resting(rest);
         }
     }
 
     pub(super) fn on_progress(&mut self, progress: &Progress) {
         let &Progress { round, stance, flushed, deleted_below, .. } = progress;
+        if round != self.round {
+            return;
+        }
+        self.is_full = progress.is_full;
         match &mut self.phase {
-            _ if round != self.round => return,
             _ if stance == Stance::Lost => return self.failed(round),
             Phase::Resting(_) | Phase::Compared { .. } => return,
             _ if stance != Stance::InStep => {
@@ -215,6 +223,11 @@ impl Feed {
             stream.in_flight = VecDeque::new();
         }
         is_done
+    }
+
+    /// Whether it has stopped copying for lack of space.
+    pub(super) fn has_declined(&self) -> bool {
+        self.is_full && matches!(self.phase, Phase::Resting(_))
     }
 
     /// Its answer to an inquiry.

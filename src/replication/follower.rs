@@ -30,6 +30,7 @@ pub struct Follower {
     /// What the leader was last told.
     told: Progress,
     has_answered: bool,
+    has_news_of_room: bool,
     /// The leader's end when the round began.
     whole_at: Offset,
     /// Where the next copy begins. It is past the log's end if compaction left nothing between.
@@ -47,6 +48,7 @@ impl Follower {
             told: Self::answer(lead, Stance::InStep),
             whole_at: lead.outline.end,
             has_answered: false,
+            has_news_of_room: false,
             next: log_end,
             watermark: Offset(0),
             deleting_below: Offset(0),
@@ -57,11 +59,29 @@ impl Follower {
     /// An answer that names no offsets.
     pub fn answer(lead: &Lead, stance: Stance) -> Progress {
         let (&Lead { partition, epoch, round, .. }, none) = (lead, Offset(0));
-        Progress { partition, epoch, round, stance, flushed: none, deleted_below: none }
+        Progress {
+            partition,
+            epoch,
+            round,
+            stance,
+            is_full: false,
+            flushed: none,
+            deleted_below: none,
+        }
+    }
+
+    /// Turns a round down for lack of space.
+    pub fn decline(lead: &Lead) -> Progress {
+        Progress { is_full: true, ..Self::answer(lead, Stance::Lost) }
     }
 
     pub fn farewell(self) -> Progress {
         Progress { stance: Stance::Lost, ..self.told }
+    }
+
+    /// The leader hears of a change with the next news.
+    pub fn set_full(&mut self, is_full: bool) {
+        self.has_news_of_room |= std::mem::replace(&mut self.told.is_full, is_full) != is_full;
     }
 
     pub fn is_in_round_of(&self, copy: &Copied) -> bool {
@@ -108,7 +128,8 @@ impl Follower {
         };
         let is_first = !std::mem::replace(&mut self.has_answered, true);
         let now = (flushed, self.deleted_below);
-        (is_first || now != (self.told.flushed, self.told.deleted_below)).then(|| {
+        let is_due = std::mem::take(&mut self.has_news_of_room) || is_first;
+        (is_due || now != (self.told.flushed, self.told.deleted_below)).then(|| {
             (self.told.flushed, self.told.deleted_below) = now;
             self.told
         })

@@ -27,6 +27,8 @@ pub struct Leader {
     pub feeds: Vec<Feed>,
     /// A follower joins only once it cannot bring back the records below this.
     pub deleted_below: Offset,
+    /// Its own disk takes no client's records.
+    pub is_full: bool,
     partition: PartitionId,
     /// Until it is `Whole`, the leader only inquires whether a follower is ahead.
     trust: Trust,
@@ -54,6 +56,7 @@ impl Leader {
             epoch: state.leader_epoch,
             feeds: Vec::new(),
             deleted_below: Offset(0),
+            is_full: false,
             partition,
             trust,
             epoch_start: log_end,
@@ -178,17 +181,33 @@ impl Leader {
         let (mut laggards, mut is_busy) = (Vec::new(), false);
         for feed in &mut self.feeds {
             let is_in_sync = self.in_sync.contains(&feed.follower);
-            if feed.tick(elapsed, log_end) > max_lag && is_in_sync {
+            // Outside the set, a full broker is not given the lead back.
+            let lacks_room = feed.has_declined() || (feed.is_full && !self.is_full);
+            if (feed.tick(elapsed, log_end) > max_lag || lacks_room) && is_in_sync {
                 laggards.push(feed.follower);
             }
             is_busy |= (is_in_sync || feed.is_connected()) && !feed.come_to_rest(marks, log_end);
         }
         let is_stuck = self.pending.is_some() && !laggards.is_empty();
         self.stuck = if is_stuck { self.stuck + elapsed } else { Duration::ZERO };
+        self.seek_relief(log_end);
         self.propose(marks.watermark, laggards);
         is_busy
             || self.pending.is_some()
             || (!self.is_sure() && self.feeds.iter().any(|it| it.may_join))
+    }
+
+    /// Has a full leader hand over to a follower in sync that has room, and all of the log.
+    fn seek_relief(&mut self, log_end: Offset) {
+        if !self.is_full || !self.is_sure() || self.pending.is_some() {
+            return;
+        }
+        let is_able =
+            |feed: &&Feed| feed.may_join && !feed.is_full && feed.flushed() >= Some(log_end);
+        let successor = self.members().find(is_able).map(|feed| feed.follower);
+        if successor.is_some() {
+            self.pending = Some(Box::new(Proposal { successor, ..self.draft() }));
+        }
     }
 
     fn propose(&mut self, watermark: Offset, leave: Vec<BrokerId>) {
@@ -198,6 +217,7 @@ impl Leader {
         // An earlier leader may have committed all that lies before the epoch's start.
         let threshold = watermark.max(self.epoch_start);
         let outside = self.feeds.iter_mut().filter(|feed| !self.in_sync.contains(&feed.follower));
+        let outside = outside.filter(|feed| !feed.is_full || self.is_full);
         let outside = outside.filter(|feed| feed.deleted_below() >= Some(self.deleted_below));
         let join: Vec<BrokerRun> = outside.filter_map(|feed| feed.joins_at(threshold)).collect();
         if !join.is_empty() || !leave.is_empty() {

@@ -13,7 +13,9 @@ use super::partition::{CommitObserver, CommitWaiter};
 use crate::ids::{Offset, PartitionId};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
-use crate::storage::{AppendError, SequenceError};
+use crate::storage::{AppendError, Room, SequenceError};
+
+const DISK_IS_FULL: &str = "The broker's disk is full. It takes records again once there is room.";
 
 /// A validated batch. `tag` comes back with its outcome.
 pub struct Append<T> {
@@ -81,6 +83,9 @@ impl<R: Runtime> Shard<R> {
                 let not_leader = || unavailable(ResponseError::NotLeaderOrFollower);
                 let can_answer = deadline.is_none() || !partition.is_stranded();
                 let epoch = partition.leads_in().filter(|_| can_answer).ok_or_else(not_leader)?;
+                if partition.room() < Room::ForAll && log.is_writable() {
+                    return Err(Refusal::new(ResponseError::KafkaStorageError, DISK_IS_FULL));
+                }
                 let appended = (partition.append(batch, epoch, now_ms))
                     .map_err(|cause| self.refusal(cause, log.id()))?;
                 let (end, observer) = (appended.end, pending.clone());

@@ -13,7 +13,7 @@ use super::replication::{Agenda, Replica, Tick};
 use crate::ids::{LeaderEpoch, Offset};
 use crate::replication::Trust;
 use crate::runtime::Runtime;
-use crate::storage::{AppendError, Appended, Log, LogObserver, ReadError, Store};
+use crate::storage::{AppendError, Appended, Log, LogObserver, ReadError, Room, Store};
 
 /// Learns whether an append has been committed.
 pub trait CommitObserver {
@@ -32,6 +32,8 @@ pub struct Partition<R: Runtime> {
     pub store: Rc<Store<R>>,
     pub log: Rc<Log>,
     pub(super) replica: Replica<R>,
+    /// It holds groups, whose commits may use the disk's reserve.
+    pub(super) is_internal: Cell<bool>,
     watermark: Cell<Offset>,
     /// Each with the time at which it gives up on the followers.
     commits: RefCell<VecDeque<(CommitWaiter, Tick)>>,
@@ -48,6 +50,7 @@ impl<R: Runtime> Partition<R> {
             log.observe(partition.clone());
             Self {
                 replica: Replica::new(partition.clone(), agenda, trust),
+                is_internal: Cell::new(false),
                 watermark: Cell::new(log.stored_watermark()),
                 store,
                 log,
@@ -62,6 +65,12 @@ impl<R: Runtime> Partition<R> {
     /// Clients see nothing at or above this offset.
     pub fn high_watermark(&self) -> Offset {
         self.watermark.get()
+    }
+
+    /// What the disk can still take of this partition.
+    pub fn room(&self) -> Room {
+        let room = self.store.room();
+        if self.is_internal.get() && room >= Room::ForGroups { Room::ForAll } else { room }
     }
 
     /// Checks that a client that knows of `epoch`, if of any, may read here. Returns the leader's.

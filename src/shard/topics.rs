@@ -13,7 +13,7 @@ use crate::peer::Credentials;
 use crate::replication::Trust;
 use crate::runtime::Runtime;
 use crate::storage::directory::DataDirectory;
-use crate::storage::{Claim, Log, LogConfig, LogSpec, Store, layout};
+use crate::storage::{Claim, Log, LogConfig, LogSpec, Room, Store, layout};
 
 /// A look at the clock costs as much as one at a partition.
 const PARTITIONS_A_TURN: usize = 256;
@@ -205,7 +205,9 @@ impl<R: Runtime> Shard<R> {
         // Shards begin at different directories, so that few partitions still spread out.
         let turns = stores.iter().enumerate().cycle().skip(self.id.0).take(stores.len());
         let (_, store) = turns
-            .min_by_key(|(index, store)| (failed.contains(index), store.log_count()))
+            .min_by_key(|(index, store)| {
+                (failed.contains(index), store.room() < Room::ForAll, store.log_count())
+            })
             .expect("there is a data directory");
         self.adopt(store, store.create_log(log_spec(topic, id)), trust)
     }

@@ -118,22 +118,27 @@ impl<R: Runtime> Store<R> {
             if self.may_reshape(&log) {
                 self.drop_segments_below_start(&log);
             }
-            self.save_indexes(&log, false).await
+            self.when_room(async || self.save_indexes(&log, false).await).await
         })
         .await?;
         self.unless_failed()?;
         let mut contents = contents.into_inner();
         let (checksum, body) = contents.split_at_mut(4);
         checksum.copy_from_slice(&crc32fast::hash(body).to_le_bytes());
-        self.runtime.replace_file(&self.checkpoint_path, contents).await?;
+        let replace =
+            async || self.runtime.replace_file(&self.checkpoint_path, contents.clone()).await;
+        self.when_room(replace).await?;
         self.journal.release_before(replay_from);
 
         for_each(reshaped.into_inner(), concurrency, async |(log, count, shape)| {
             let files = log.files.lock().await;
             if log.is_writable() {
                 if files.directory_exists {
-                    let listing = self.runtime.list_directory(&log.directory).await?;
-                    self.tidy(&log, &listing, &shape, true).await?;
+                    let tidy = async || {
+                        let listing = self.runtime.list_directory(&log.directory).await?;
+                        self.tidy(&log, &listing, &shape, true).await
+                    };
+                    self.when_room(tidy).await?;
                 }
                 log.state.borrow_mut().shape_on_disk = count;
             }
@@ -142,7 +147,7 @@ impl<R: Runtime> Store<R> {
         .await
     }
 
-    fn unless_failed(&self) -> io::Result<()> {
+    pub(super) fn unless_failed(&self) -> io::Result<()> {
         if self.failed.get() {
             Err(io::Error::other("an earlier write has failed"))
         } else {

@@ -56,6 +56,7 @@ impl<R: Runtime> Store<R> {
             return Ok(Appended { base, end, max_timestamp });
         }
         self.unwritten_bytes.set(self.unwritten_bytes.get() + batch.len());
+        self.gauge.charge(&state, batch.len());
         let appended = state.push(batch, epoch, now_ms);
         drop(state);
         self.schedule_commit(log);
@@ -119,10 +120,23 @@ impl<R: Runtime> Store<R> {
             frame.put_header(EntryHeader::new(log.id, generation, end, bytes));
             log.state.borrow().tail.copy_last(bytes, |part| frame.put(part));
         }
-        self.journal.write(frame).await?;
+        match self.journal.write(frame).await {
+            Err(error) if self.may_retry(&error) => self.commit_past_journal(&shares).await?,
+            written => written?,
+        }
         let uncut = shares.iter().filter(|share| share.log.generation() == share.generation);
         uncut.for_each(|share| share.log.mark_flushed(share.end));
         Ok(())
+    }
+
+    /// Some file systems need space even to overwrite. The frame is gone by now, so the shares go to
+    /// their segments, and an empty frame keeps the journal's sequence whole.
+    async fn commit_past_journal(&self, shares: &[Share]) -> io::Result<()> {
+        for share in shares {
+            self.write_tail(&share.log, share.end).await?;
+        }
+        self.when_room(async || self.journal.blank_last_frame().await).await?;
+        self.unless_failed()
     }
 
     fn take_shares(&self, mut room: usize) -> Vec<Share> {

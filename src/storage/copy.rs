@@ -49,6 +49,7 @@ impl<R: Runtime> Store<R> {
         }
         verify(&state.summary, &batches)?;
         self.unwritten_bytes.set(self.unwritten_bytes.get() + batches.len());
+        self.gauge.charge(&state, batches.len());
         state.push_copy(batches, origin);
         drop(state);
         self.schedule_commit(log);

@@ -79,7 +79,7 @@ impl<R: Runtime> Store<R> {
             unless_offline(log)?;
             if files.directory_exists {
                 let active = log.state.borrow().summary.active().clone();
-                let outcome = self.cut_files(log, &active).await;
+                let outcome = self.when_room(async || self.cut_files(log, &active).await).await;
                 files.file_exists = outcome.inspect_err(|error| self.fail(error))?;
             }
             log.state.borrow_mut().summary.is_cut = false;

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
 use super::journal;
 use super::layout::{self, DELETED_SUFFIX, PARTITION_METADATA};
+use super::space::Fullness;
 use crate::ids::{PartitionId, ShardId, TopicId};
 use crate::runtime::{DirectoryEntry, Runtime};
 
@@ -51,6 +52,7 @@ pub struct DataDirectory {
     pub root: PathBuf,
     /// The last run has left journal files, which a clean stop removes.
     pub has_crashed: bool,
+    pub(super) fullness: Fullness,
     pub(super) previous_run: Option<Run>,
     pub(super) run: Run,
     pub(super) partitions: Vec<(PartitionId, Vec<DirectoryEntry>)>,
@@ -104,6 +106,7 @@ impl DataDirectory {
         Ok(Self {
             root: root.to_owned(),
             has_crashed,
+            fullness: Fullness::default(),
             previous_run,
             run,
             partitions: partitions.into_inner(),

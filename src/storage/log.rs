@@ -24,7 +24,8 @@ pub struct LogSpec {
 }
 
 pub trait LogObserver {
-    /// The log's flushed offset or its start has risen, or the log has gone offline.
+    /// The log's flushed offset or its start has risen, the log has gone offline, or its store's
+    /// room has changed.
     fn log_changed(&self);
 
     /// Retention and compaction stay below this offset. Each checkpoint records it.

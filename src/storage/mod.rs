@@ -4,6 +4,7 @@
 //! or, when it is large, through `writeback` into its segment. A `checkpoint` writes all tails
 //! to their segments and frees the journal; `recovery` starts from the last one.
 //! `retention` and `compaction` shrink a log, and `tidy` then has its files follow.
+//! `space` keeps the disk from filling up.
 //!
 //! A follower's log takes a `copy` of its leader's batches, once `alignment` has made it a prefix
 //! of the leader's `outline`. That may take a `cut`.
@@ -35,6 +36,7 @@ mod retention;
 mod scan;
 mod search;
 pub mod segment;
+mod space;
 mod store;
 mod summary;
 mod tail;
@@ -51,4 +53,5 @@ pub use producers::SequenceError;
 pub use read::{ReadError, Reading};
 pub use recovery::Claim;
 pub use search::Found;
+pub use space::{Room, is_out_of_space};
 pub use store::{Store, StoreLimits};

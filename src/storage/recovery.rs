@@ -116,6 +116,7 @@ impl<R: Runtime> Store<R> {
         })
         .await?;
         store.checkpoint(CONCURRENT_LOGS_UNATTENDED).await?;
+        store.measure().await;
         Ok((store, found_unknown))
     }
 

@@ -20,6 +20,7 @@ use super::journal::Journal;
 use super::layout;
 use super::log::{Log, LogSpec, Status};
 use super::read::Load;
+use super::space::Gauge;
 use crate::ids::{Offset, PartitionId, ShardId};
 use crate::runtime::Runtime;
 
@@ -50,6 +51,7 @@ pub struct Store<R: Runtime> {
     /// Set by the first failed write. Nothing is written after that.
     pub(super) failed: Cell<bool>,
     pub(super) closing: Cell<bool>,
+    pub(super) gauge: Gauge,
 
     pub(super) journal: Rc<Journal<R>>,
     pub(super) commit_queue: RefCell<VecDeque<Rc<Log>>>,
@@ -90,6 +92,7 @@ impl<R: Runtime> Store<R> {
             logs: RefCell::default(),
             failed: Cell::new(false),
             closing: Cell::new(false),
+            gauge: Gauge::new(directory),
             commit_queue: RefCell::default(),
             commit_wanted: Notify::new(),
             unwritten_bytes: Cell::new(0),
@@ -108,8 +111,9 @@ impl<R: Runtime> Store<R> {
         })
     }
 
-    /// Starts the tasks that commit, checkpoint, age the cache and shrink the logs.
+    /// Starts the tasks that measure, commit, checkpoint, age the cache and shrink the logs.
     pub fn start(self: &Rc<Self>) {
+        self.watch_space();
         self.runtime.spawn(self.clone().commit_forever());
         self.runtime.spawn(self.clone().checkpoint_forever());
         self.runtime.spawn(self.clone().age_cache_forever());
@@ -169,7 +173,7 @@ impl<R: Runtime> Store<R> {
             self.forget(log);
             if files.directory_exists {
                 let path = layout::deleted_directory(&self.root, log.id);
-                self.runtime.rename(&log.directory, &path).await?;
+                self.when_room(async || self.runtime.rename(&log.directory, &path).await).await?;
                 renamed.borrow_mut().push(path);
             }
             self.runtime.yield_if_due().await;
@@ -178,7 +182,7 @@ impl<R: Runtime> Store<R> {
         .await?;
         let renamed = renamed.into_inner();
         if !renamed.is_empty() {
-            self.runtime.flush_directory(&self.root).await?;
+            self.when_room(async || self.runtime.flush_directory(&self.root).await).await?;
         }
         Ok(renamed)
     }

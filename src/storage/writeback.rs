@@ -23,9 +23,19 @@ const FOLLOWED_WITHIN: Duration = Duration::from_secs(10);
 impl<R: Runtime> Store<R> {
     /// Makes the log's files hold it at least up to `end`, flushed.
     pub(super) async fn write_tail(&self, log: &Log, end: Offset) -> io::Result<()> {
-        let mut files = log.files.lock().await;
-        // The next to take the lock must not build on a failed write, however late the caller acts.
-        self.write_until(log, &mut files, end).await.inspect_err(|error| self.fail(error))
+        // The lock is free while it waits for room, so that the log can be deleted.
+        let write = async || {
+            let mut files = log.files.lock().await;
+            let outcome = self.write_until(log, &mut files, end).await;
+            match &outcome {
+                Err(error) if self.may_retry(error) => files.partial_block = None,
+                // The next to take the lock must not build on this, however late the caller acts.
+                Err(error) => self.fail(error),
+                Ok(()) => {}
+            }
+            outcome
+        };
+        self.when_room(write).await.inspect_err(|error| self.fail(error))
     }
 
     async fn write_until(&self, log: &Log, files: &mut FileEnd, end: Offset) -> io::Result<()> {
@@ -66,8 +76,8 @@ impl<R: Runtime> Store<R> {
     pub(super) async fn trim(&self, log: &Log, files: &mut FileEnd) -> io::Result<()> {
         let (base, written) = log.state.borrow().written;
         if files.file_size != u64::from(written.0) {
+            self.segment_file(log, base, false).await?.truncate(written.0.into()).await?;
             files.file_size = written.0.into();
-            self.segment_file(log, base, false).await?.truncate(files.file_size).await?;
         }
         Ok(())
     }
@@ -102,8 +112,9 @@ impl<R: Runtime> Store<R> {
         if file_end > files.file_size {
             files.file_size = file_end;
             // A write that extends its file needs a kernel thread; one into set-aside space does not.
-            if filled >= self.limits.bypass_bytes {
-                files.file_size += (file_end / 4).clamp(ALLOCATION_BYTES.0, ALLOCATION_BYTES.1);
+            let ahead = (file_end / 4).clamp(ALLOCATION_BYTES.0, ALLOCATION_BYTES.1);
+            if filled >= self.limits.bypass_bytes && self.gauge.afford(ahead) {
+                files.file_size += ahead;
                 // Some file systems cannot do this, and on a full one the write will say so.
                 let _ = file.allocate(files.file_size).await;
             }
@@ -171,7 +182,16 @@ impl<R: Runtime> Store<R> {
             return Err(layout::invalid(&log.directory, problem));
         }
         files.directory_exists = true;
-        // The topic's id is durable first, so that no segment is ever found without its owner.
+        let named = self.name_owner(log).await;
+        if named.as_ref().is_err_and(|error| self.may_retry(error)) {
+            self.runtime.remove(&log.directory).await?;
+            files.directory_exists = false;
+        }
+        named
+    }
+
+    /// The topic's id is durable first, so that no segment is ever found without its owner.
+    async fn name_owner(&self, log: &Log) -> io::Result<()> {
         let path = log.directory.join(PARTITION_METADATA);
         let contents = layout::partition_metadata(log.id.topic);
         self.runtime.write_file(&path, 0, contents, Flush::Yes).await?;

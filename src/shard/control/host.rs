@@ -13,10 +13,11 @@ use tokio::sync::Mutex;
 use super::{Control, Decided, no_controller, outcome_unknown};
 use crate::controller::{Command, Controller, Liveness, Presence};
 use crate::ids::{BrokerRun, MetadataVersion};
-use crate::metadata::{Change, MetadataStore, encode_changes};
+use crate::metadata::{Change, MetadataStore, StoreError, encode_changes};
 use crate::peer::{Channel, Message, PeerError};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
+use crate::storage::is_out_of_space;
 
 /// A client's change is answered once every broker shows it, or after this long.
 const SPREAD_PATIENCE: Duration = Duration::from_secs(1);
@@ -105,7 +106,12 @@ impl<R: Runtime> Control<R> {
             Ok(()) => {}
             Err(error) if self.membership.is_none() => {
                 tracing::error!("{error}");
-                let message = "The metadata could not be written; see the broker's log.";
+                let message = match error {
+                    StoreError::Failed(cause) if is_out_of_space(&cause) => {
+                        "The broker's disk is full. Try again once there is room."
+                    }
+                    _ => "The metadata could not be written; see the broker's log.",
+                };
                 return Err(Refusal::new(KafkaStorageError, message));
             }
             Err(error) => {

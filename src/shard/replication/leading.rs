@@ -17,6 +17,7 @@ use crate::replication::{Feed, Leader, Marks, Trust};
 use crate::runtime::Runtime;
 use crate::shard::Shard;
 use crate::shard::partition::Partition;
+use crate::storage::Room;
 
 pub struct Leading<R: Runtime> {
     leader: Leader,
@@ -127,6 +128,7 @@ impl<R: Runtime> Partition<R> {
 
     pub(super) fn advance_as_leader(&self) {
         let Some((committed, has_followers)) = self.leading(|Leading { leader, .. }| {
+            leader.is_full = self.room() < Room::ForAll;
             (leader.committed(self.log.flushed_offset()), !leader.feeds.is_empty())
         }) else {
             return;
@@ -174,6 +176,7 @@ impl<R: Runtime> Partition<R> {
     pub(super) fn tick(&self, now: Tick, max_lag: Duration) -> bool {
         let is_busy = self.leading(|leading| {
             let marks = self.marks(leading);
+            leading.leader.is_full = self.room() < Room::ForAll;
             leading.leader.tick(TICK, max_lag, marks, self.log.end_offset())
         });
         self.queue_feeds(Feed::has_step);

@@ -80,7 +80,7 @@ impl<R: Runtime> Replica<R> {
 }
 
 impl<R: Runtime> Partition<R> {
-    /// Acts on a flush, a new start or a failure of the log.
+    /// Acts on a flush, a new start or a failure of the log, and on a change in its room.
     pub(super) fn follow_log(&self) {
         self.advance_as_leader();
         self.advance_as_follower();
@@ -117,6 +117,7 @@ impl<R: Runtime> Shard<R> {
         let is_known = image.broker(me.id).is_some_and(|broker| broker.run() == me);
         let Some(state) = topic.partition(id.index).filter(|_| is_known) else { return };
 
+        partition.is_internal.set(topic.is_internal());
         partition.log.excuse_producers(state.lost_producers_below, image.next_producer_id());
         let (replica, leadership) = (&partition.replica, (state.leader, state.leader_epoch));
         if replica.leadership.replace(leadership) != leadership {

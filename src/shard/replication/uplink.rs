@@ -14,7 +14,7 @@ use crate::replication::{Follower, Trust, agreement, is_ahead};
 use crate::runtime::Runtime;
 use crate::shard::Shard;
 use crate::shard::partition::Partition;
-use crate::storage::CopyError;
+use crate::storage::{CopyError, Room};
 
 pub struct Uplink {
     leader: BrokerId,
@@ -84,6 +84,9 @@ impl<R: Runtime> Shard<R> {
                 if is_ahead(&own, &lead.outline) { Stance::Ahead } else { Stance::NotAhead };
             return uplink.report(Follower::answer(&lead, stance));
         }
+        if partition.room() == Room::Nothing {
+            return uplink.report(Follower::decline(&lead));
+        }
         let agreed = agreement(&own, &lead.outline);
         if !partition.store.needs_alignment(&partition.log, agreed, &lead.outline) {
             return partition.follow(uplink, &lead);
@@ -132,6 +135,10 @@ impl<R: Runtime> Shard<R> {
                 .then(|| (follower.accept(&copy), follower.begin_deletion(copy.deleted_below)))
         });
         let Some((follows, deletes)) = accepted.flatten() else { return };
+        if partition.room() < Room::ForCopies && copy.batches.iter().any(|it| !it.is_empty()) {
+            partition.following(|follower, _| follower.set_full(true));
+            return partition.step_down();
+        }
         let append = |batches| store.append_copy(log, batches, copy.origin);
         match follows.then(|| copy.batches.pop().map_or(Ok(()), append)) {
             Some(Ok(())) => {}
@@ -158,6 +165,13 @@ impl<R: Runtime> Shard<R> {
 
 impl<R: Runtime> Partition<R> {
     fn follow(&self, uplink: &Rc<Uplink>, lead: &Lead) {
+        if self.room() < Room::ForCopies && self.log.end_offset() < lead.outline.end {
+            // Only the leader applies retention, so its start is what makes room here.
+            let start = lead.outline.start.min(self.log.flushed_offset());
+            self.raise_watermark(start);
+            self.store.follow_start(&self.log, start);
+            return uplink.report(Follower::decline(lead));
+        }
         let follower = Follower::new(lead, self.log.end_offset());
         self.replica.role.replace(Role::Following(follower, uplink.clone()));
         self.advance_as_follower();
@@ -166,6 +180,7 @@ impl<R: Runtime> Partition<R> {
     pub(super) fn advance_as_follower(&self) {
         let Some(committed) = self.following(|follower, uplink| {
             let flushed = self.log.flushed_offset();
+            follower.set_full(self.room() < Room::ForAll);
             follower.news(flushed, self.log.end_offset()).inspect(|news| uplink.report(*news));
             if follower.is_whole() {
                 self.replica.trust.set(Trust::Whole);

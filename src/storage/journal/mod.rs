@@ -6,7 +6,7 @@
 mod format;
 mod replay;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::path::PathBuf;
@@ -18,6 +18,7 @@ use format::FRAME_HEADER_BYTES;
 pub use format::{ENTRY_HEADER_BYTES, Entry, EntryHeader, FrameBuilder};
 pub use replay::replay;
 
+use super::space::{RETRY_INTERVAL, is_out_of_space};
 use super::store::StoreLimits;
 use crate::ids::ShardId;
 use crate::runtime::{BLOCK_BYTES, DirectFile, Runtime};
@@ -35,7 +36,9 @@ pub struct Journal<R: Runtime> {
     runtime: R,
     directory: PathBuf,
     shard: ShardId,
-    limit_bytes: usize,
+    largest_bytes: usize,
+    /// Less than that on a disk that is short of space.
+    limit_bytes: Cell<usize>,
     /// A frame of this size holds the largest entry.
     least_room: usize,
     state: RefCell<State<R::File>>,
@@ -52,6 +55,7 @@ struct JournalFile<F> {
 struct State<F> {
     current: Option<JournalFile<F>>,
     position: usize,
+    last_frame_position: usize,
     next_sequence: u64,
     /// Each with the sequence that follows its last frame.
     full: VecDeque<(JournalFile<F>, u64)>,
@@ -77,6 +81,7 @@ impl<R: Runtime> Journal<R> {
         let state = State {
             current: None,
             position: 0,
+            last_frame_position: 0,
             next_sequence: FIRST_SEQUENCE,
             full: VecDeque::new(),
             full_bytes: 0,
@@ -89,7 +94,8 @@ impl<R: Runtime> Journal<R> {
             runtime,
             directory,
             shard,
-            limit_bytes: limits.journal_bytes,
+            largest_bytes: limits.journal_bytes,
+            limit_bytes: Cell::new(limits.journal_bytes),
             least_room: largest_entry.next_multiple_of(BLOCK_BYTES),
             state: RefCell::new(state),
             spare_ready: Notify::new(),
@@ -100,9 +106,14 @@ impl<R: Runtime> Journal<R> {
         self.state.borrow().next_sequence
     }
 
+    /// Lets the files grow no further than `bytes`, once there are a few. None is given back.
+    pub fn confine(&self, bytes: usize) {
+        self.limit_bytes.set(bytes.max(4 * self.least_room).min(self.largest_bytes));
+    }
+
     /// Whether only a checkpoint can keep the journal from running out.
     pub fn is_filling_up(&self) -> bool {
-        self.state.borrow().full_bytes >= self.limit_bytes / 2
+        self.state.borrow().full_bytes >= self.limit_bytes.get() / 2
     }
 
     /// Returns how many bytes of entries the next frame may hold, which is at least one entry's.
@@ -154,9 +165,22 @@ impl<R: Runtime> Journal<R> {
             let current = state.current.as_ref().expect("room has been made");
             let mut buffer = frame.finish(state.next_sequence, current.salt);
             let position = state.position;
+            state.last_frame_position = position;
             state.position += buffer.as_mut().len();
             state.next_sequence += 1;
             (current.file.clone(), position, buffer)
+        };
+        file.write(position as u64, buffer).await
+    }
+
+    /// Puts a frame without entries in the place of the last, whose write has failed.
+    pub async fn blank_last_frame(&self) -> io::Result<()> {
+        let (file, position, buffer) = {
+            let state = self.state.borrow();
+            let current = state.current.as_ref().expect("a frame has been written");
+            let frame = FrameBuilder::new(&self.runtime, 0);
+            let buffer = frame.finish(state.next_sequence - 1, current.salt);
+            (current.file.clone(), state.last_frame_position, buffer)
         };
         file.write(position as u64, buffer).await
     }
@@ -174,16 +198,24 @@ impl<R: Runtime> Journal<R> {
     /// Prepares the next file ahead of need, as far as the bound allows.
     pub fn keep_a_spare(self: &Rc<Self>) {
         let state = &mut *self.state.borrow_mut();
-        if state.growing || !state.spares.is_empty() || state.total_bytes >= self.limit_bytes {
+        let limit_bytes = self.limit_bytes.get();
+        if state.growing || !state.spares.is_empty() || state.total_bytes >= limit_bytes {
             return;
         }
         let wanted = state.total_bytes.clamp(FIRST_FILE_BYTES, LARGEST_FILE_BYTES);
-        let bytes = wanted.min(self.limit_bytes / 8).max(2 * self.least_room);
+        let bytes = wanted.min(limit_bytes / 8).max(2 * self.least_room);
         let bytes = bytes.next_multiple_of(BLOCK_BYTES);
         state.growing = true;
         let journal = self.clone();
         self.runtime.spawn(async move {
-            let created = journal.create_file(bytes).await;
+            let salt = journal.runtime.random();
+            let path = journal.directory.join(file_name(journal.shard, salt));
+            let created = journal.create_file(path.clone(), salt, bytes).await;
+            if created.as_ref().is_err_and(is_out_of_space) {
+                // A file that is left holds no frame, and goes with its run.
+                let _ = journal.runtime.remove(&path).await;
+                journal.runtime.sleep(RETRY_INTERVAL).await;
+            }
             let state = &mut *journal.state.borrow_mut();
             state.growing = false;
             match created {
@@ -191,15 +223,20 @@ impl<R: Runtime> Journal<R> {
                     state.total_bytes += bytes;
                     state.spares.push(file);
                 }
+                // A commit that needs the file asks for it again.
+                Err(error) if is_out_of_space(&error) => {}
                 Err(error) => state.growth_error = Some(error),
             }
             journal.spare_ready.notify_waiters();
         });
     }
 
-    async fn create_file(&self, bytes: usize) -> io::Result<JournalFile<R::File>> {
-        let salt = self.runtime.random();
-        let path = self.directory.join(file_name(self.shard, salt));
+    async fn create_file(
+        &self,
+        path: PathBuf,
+        salt: u64,
+        bytes: usize,
+    ) -> io::Result<JournalFile<R::File>> {
         let file = self.runtime.open_direct(&path, true).await?;
         for position in (0..bytes).step_by(FIRST_FILE_BYTES) {
             let mut zeros = self.runtime.buffer(FIRST_FILE_BYTES.min(bytes - position));

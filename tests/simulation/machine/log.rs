@@ -23,7 +23,12 @@ pub fn append(line: &str) {
 
 /// Whether one line has all of `parts`.
 pub fn has_line_with(parts: &[&str]) -> bool {
-    LINES.with_borrow(|log| log.lines().any(|line| parts.iter().all(|part| line.contains(part))))
+    count_lines_with(parts) > 0
+}
+
+pub fn count_lines_with(parts: &[&str]) -> usize {
+    let has_all = |line: &&str| parts.iter().all(|part| line.contains(part));
+    LINES.with_borrow(|log| log.lines().filter(has_all).count())
 }
 
 pub struct Capture {

@@ -9,6 +9,7 @@ mod crashes;
 mod damage;
 mod directories;
 mod fixture;
+mod full_disk;
 mod group_versions;
 mod groups;
 mod peers;

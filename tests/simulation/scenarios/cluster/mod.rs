@@ -3,6 +3,7 @@
 mod catching_up;
 mod control;
 mod deletion;
+mod disks;
 mod failover;
 mod fixture;
 mod growth;

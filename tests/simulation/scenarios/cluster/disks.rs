@@ -1,0 +1,82 @@
+//! Disks of a cluster that fill up or fail.
+
+use corelog::ids::BrokerId;
+use kafka_protocol::ResponseError::KafkaStorageError;
+
+use super::fixture::{Fixture, with_three};
+use crate::client::Failure;
+use crate::cluster::segments;
+
+const CAPACITY_BYTES: u64 = 64 << 20;
+/// Within the first half of the reserve, and within the second.
+const LITTLE_BYTES: u64 = 12 << 20;
+const VERY_LITTLE_BYTES: u64 = 4 << 20;
+
+fn leave_free(it: &Fixture, id: BrokerId, bytes: u64) {
+    it.broker(id).disk.capacity_bytes.set(Some(CAPACITY_BYTES));
+    it.broker(id).disk.leave_free(bytes);
+}
+
+fn make_room(it: &Fixture) {
+    it.cluster.brokers.iter().for_each(|broker| broker.disk.foreign_bytes.set(0));
+}
+
+#[test]
+fn a_full_follower_leaves_the_set_stops_copying_follows_the_start_and_comes_back() {
+    with_three(&[], async |it| {
+        let [leader, full, _] = it.roles();
+        it.write(12).await;
+        it.commit().await;
+        it.idle(5).await;
+        leave_free(it, full, VERY_LITTLE_BYTES);
+        it.idle(3).await;
+        assert!(!it.state().in_sync.contains(&full));
+        let held = |it: &Fixture| segments::log(&it.cluster, full, it.ledger.id).len();
+        let (before, start) = (held(it), it.ledger.end() - 1);
+        it.write(5).await;
+        it.commit().await;
+        it.idle(5).await;
+        assert_eq!(held(it), before);
+        it.ledger.delete_records(&mut it.caller, start).await.unwrap();
+        it.idle(10).await;
+        assert!(held(it) < before && it.state().leader == leader);
+        make_room(it);
+    });
+}
+
+#[test]
+fn a_full_leader_hands_over_once_to_the_follower_that_has_room() {
+    for free in [LITTLE_BYTES, 0] {
+        with_three(&[], async move |it| {
+            let ([leader, full, heir], epoch) = (it.roles(), it.state().leader_epoch);
+            leave_free(it, full, LITTLE_BYTES);
+            it.idle(3).await;
+            leave_free(it, leader, free);
+            it.cluster.until("it has handed over", || it.state().leader == heir).await;
+            // Longer than it takes to give preferred leaders their partitions back.
+            it.idle(330).await;
+            assert_eq!((it.state().leader, it.state().leader_epoch.0), (heir, epoch.0 + 1));
+            it.broker(full).disk.foreign_bytes.set(0);
+            it.write(3).await;
+            make_room(it);
+        });
+    }
+}
+
+#[test]
+fn where_all_disks_are_full_the_leader_stays_and_serves_deletions_and_commits() {
+    with_three(&[], async |it| {
+        let [leader, ..] = it.roles();
+        it.commit().await;
+        it.roles().into_iter().for_each(|id| leave_free(it, id, LITTLE_BYTES));
+        it.idle(5).await;
+        let state = it.state();
+        assert_eq!(state.in_sync.len(), 3, "broker {leader} led at first");
+        assert_eq!(it.write_to(state.leader).await, Err(Failure::Refused(KafkaStorageError)));
+        it.ledger.delete_records(&mut it.caller, 1).await.unwrap();
+        it.commit().await;
+        it.idle(10).await;
+        assert_eq!(it.state(), state);
+        make_room(it);
+    });
+}
