@@ -27,7 +27,7 @@ use crate::metadata::{ClusterImage, MetadataStore};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 use host::Host;
-use membership::Membership;
+use membership::{Membership, RETRY_DELAY};
 use producer_ids::ProducerIds;
 use session::Session;
 
@@ -73,6 +73,10 @@ impl<R: Runtime> Shard<R> {
         control.commit(&host, begin).await??;
         control.set_route(Some(Route::Local(host)));
         control.until_applied().await;
+        // With ids in stock, producers can start even if the metadata's directory fails.
+        control.stock_producer_ids(1).await?;
+        let keeper = control.clone();
+        self.runtime.spawn(async move { keeper.keep_spare_producer_ids().await });
         Ok(())
     }
 
@@ -201,6 +205,12 @@ impl<R: Runtime> Control<R> {
     async fn until_applied(&self) {
         let version = self.version();
         self.until(|| self.applied.get() >= version).await;
+    }
+
+    /// A single node logs each failure, and its disk does not come back as ZooKeeper does.
+    async fn rest_after_failure(&self) {
+        let delay = if self.membership.is_some() { RETRY_DELAY } else { Duration::from_secs(60) };
+        self.shard.runtime.sleep(delay).await;
     }
 
     async fn within(&self, patience: Duration, condition: impl Fn() -> bool) {

@@ -13,7 +13,7 @@ use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 use crate::shard::Shard;
 
-/// A cluster's broker keeps this many, so that producers can start while ZooKeeper is down.
+/// A broker keeps this many, so that producers can start while the metadata cannot be written.
 const SPARE_IDS: usize = 900;
 
 #[derive(Default)]
@@ -43,13 +43,13 @@ impl<R: Runtime> Control<R> {
         loop {
             self.until(|| self.producer_ids.unused.borrow().len() < SPARE_IDS).await;
             if self.stock_producer_ids(SPARE_IDS).await.is_err() {
-                self.shard.runtime.sleep(super::membership::RETRY_DELAY).await;
+                self.rest_after_failure().await;
             }
         }
     }
 
     /// Of those that queue up for a block, only the first reserves one.
-    async fn stock_producer_ids(&self, wanted: usize) -> Result<(), Refusal> {
+    pub(super) async fn stock_producer_ids(&self, wanted: usize) -> Result<(), Refusal> {
         let ProducerIds { unused, reserving } = &self.producer_ids;
         let _alone = reserving.lock().await;
         if unused.borrow().len() < wanted

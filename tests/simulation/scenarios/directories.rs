@@ -180,3 +180,18 @@ fn segments_that_kafka_wrote_are_served_whole() {
         it.assert_all_work().await;
     });
 }
+
+#[test]
+fn the_failure_of_the_metadatas_directory_leaves_the_other_serving_new_producers_too() {
+    with_broker(async |it| {
+        it.stop().await;
+        it.broker.set_directories(&[DATA, MORE_DATA]);
+        it.start().await;
+        it.broker.fail_writes("/data/", usize::MAX);
+        assert!(it.append(0, 100).await.is_err());
+        assert!(it.client().await.create_topic("other", 1, &[]).await.is_err());
+        it.client().await.new_producer_id().await.unwrap();
+        it.idle().await;
+        it.assert_works(1).await;
+    });
+}

@@ -1,11 +1,15 @@
 //! Disks of a cluster that fill up or fail.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use corelog::ids::BrokerId;
 use kafka_protocol::ResponseError::KafkaStorageError;
 
-use super::fixture::{Fixture, with_three};
+use super::fixture::{Fixture, new_producer, with_seeds, with_three};
+use crate::broker::{DATA, MORE_DATA};
 use crate::client::Failure;
-use crate::cluster::segments;
+use crate::cluster::{Caller, Cluster, Ledger, segments};
 
 const CAPACITY_BYTES: u64 = 64 << 20;
 /// Within the first half of the reserve, and within the second.
@@ -78,5 +82,43 @@ fn where_all_disks_are_full_the_leader_stays_and_serves_deletions_and_commits() 
         it.idle(10).await;
         assert_eq!(it.state(), state);
         make_room(it);
+    });
+}
+
+#[test]
+fn a_failed_directory_moves_only_its_own_partitions() {
+    with_seeds(async |world| {
+        let cluster = Cluster::new(&world, 3, &[]);
+        cluster.brokers.iter().for_each(|broker| broker.set_directories(&[DATA, MORE_DATA]));
+        cluster.start_all().await;
+        cluster.until_whole().await;
+        let mut caller = Caller::new(&cluster);
+        let create = async |it: &mut Caller| it.create_topic("wide", (12, 3), &[]).await;
+        let ledgers = Ledger::all(&cluster, &caller.insist("a creation", create).await.unwrap());
+        let mut write_to_all = async || {
+            for ledger in &ledgers {
+                let mut producer = new_producer(&mut caller, ledger).await;
+                producer.add(100);
+                caller.insist("a write", async |it| producer.send(it).await).await.unwrap();
+                ledger.audit(&mut caller).await;
+            }
+            world.sleep(Duration::from_secs(10)).await;
+        };
+        write_to_all().await;
+        let (before, victim) = (cluster.image(), cluster.image().controller);
+        cluster.broker(victim).fail_writes("/data/", usize::MAX);
+        write_to_all().await;
+
+        let mut kinds = BTreeSet::new();
+        for ledger in &ledgers {
+            let (then, now) = (before.partition(ledger.id).unwrap(), cluster.state(ledger.id));
+            let has_failed = segments::files(&cluster, victim, ledger.id)[0].starts_with(DATA);
+            kinds.insert(has_failed);
+            match has_failed {
+                true => assert!(now.leader != victim && !now.in_sync.contains(&victim)),
+                false => assert_eq!(now, *then),
+            }
+        }
+        assert_eq!(kinds.len(), 2);
     });
 }
