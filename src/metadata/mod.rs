@@ -28,6 +28,9 @@ pub enum StoreError {
     /// Nothing was written.
     #[error("another broker has become the controller")]
     Deposed,
+    /// It lacks commits that this controller has made.
+    #[error("ZooKeeper has gone back to an earlier state")]
+    Rewound,
     /// The outcome is unknown.
     #[error(transparent)]
     Failed(#[from] io::Error),

@@ -80,7 +80,7 @@ pub(super) fn commit_name(version: MetadataVersion) -> String {
 impl Registry {
     /// The newest metadata, or `None` if `image` is that.
     pub async fn catch_up(&self, image: &ClusterImage) -> io::Result<Option<ClusterImage>> {
-        let head = self.head().await?;
+        let (head, _) = self.head().await?;
         if head.cluster != image.cluster_id || head.version < image.version {
             let problem = format!(
                 "it has commit {} of cluster {}, but this broker has seen commit {} of cluster {}; \
@@ -108,10 +108,16 @@ impl Registry {
         Ok(Some(image))
     }
 
-    /// The end of the log, not older than this call.
-    pub(super) async fn head(&self) -> io::Result<Head> {
+    /// The end of the log, not older than this call, and the version of its node.
+    pub(super) async fn head(&self) -> io::Result<(Head, i32)> {
         self.zookeeper.sync().await?;
-        self.parse(HEAD, &self.require(HEAD).await?.data)
+        self.head_as_seen().await
+    }
+
+    /// The same, not older than this client's last write.
+    pub(super) async fn head_as_seen(&self) -> io::Result<(Head, i32)> {
+        let node = self.require(HEAD).await?;
+        Ok((self.parse(HEAD, &node.data)?, node.version))
     }
 
     /// Applies the commits up to `last`, unless it comes to one that is absent, which it names.

@@ -38,6 +38,8 @@ struct Term {
 #[derive(Clone)]
 struct Log {
     head: Head,
+    /// Each commit demands it, so none lands in a ZooKeeper that has gone back to a backup.
+    head_node_version: i32,
     image: ClusterImage,
     snapshot: Label,
 }
@@ -74,8 +76,28 @@ impl Mandate {
     /// that commits need not wait for it.
     pub async fn pulse(&self) -> Result<(), StoreError> {
         self.0.write(vec![self.0.registry.set(PULSE, Vec::new(), None)]).await?;
+        let committed = self.0.log.borrow().as_ref().map(|log| log.head.version);
+        if committed.is_some() && Some(self.0.registry.head_as_seen().await?.0.version) < committed
+        {
+            return Err(StoreError::Rewound);
+        }
         self.0.snapshot_if(Log::wants_snapshot).await;
         Ok(())
+    }
+
+    /// Gives a ZooKeeper that is behind `image` a snapshot of it, and returns whether it was. Only
+    /// for the controller of the epoch before, since no other is sure to have the newest image.
+    pub async fn restore(&self, image: &ClusterImage) -> Result<bool, StoreError> {
+        let registry = &self.0.registry;
+        let (found, node_version) = registry.head().await?;
+        if found.cluster != image.cluster_id || found.version >= image.version {
+            return Ok(false);
+        }
+        let head = Head { version: image.version, ..found };
+        let record = self.0.write_parts(head, &image.as_changes()).await?;
+        let snapshot = registry.set(SNAPSHOT, record.node(), None);
+        self.0.write(vec![snapshot, registry.set(HEAD, json(&head), Some(node_version))]).await?;
+        Ok(true)
     }
 
     /// Its first commit must follow the newest metadata. After a failed one it refuses all others.
@@ -101,8 +123,8 @@ impl Term {
             let problem = "an earlier commit to ZooKeeper has failed";
             return Err(StoreError::Failed(io::Error::other(problem)));
         }
-        let known = self.log.borrow().as_ref().map(|log| log.head);
-        let before = match known {
+        let known = self.log.borrow().as_ref().map(|log| (log.head, log.head_node_version));
+        let (before, node_version) = match known {
             Some(head) => head,
             None => registry.head().await?,
         };
@@ -122,11 +144,12 @@ impl Term {
         record.label.head.bytes += record.label.bytes as u64;
         let head = record.label.head;
         let create = registry.create(&commit_name(head.version), record.node());
-        self.write(vec![create, registry.set(HEAD, json(&head), None)]).await?;
+        self.write(vec![create, registry.set(HEAD, json(&head), Some(node_version))]).await?;
 
         let snapshot = self.log.take().map(|log| log.snapshot).or(first_snapshot);
         let snapshot = snapshot.expect("the first commit has read it");
-        self.log.replace(Some(Log { head, image: after.clone(), snapshot }));
+        let head_node_version = node_version.wrapping_add(1);
+        self.log.replace(Some(Log { head, head_node_version, image: after.clone(), snapshot }));
         self.is_in_doubt.set(false);
         self.snapshot_if(|log| log.commits() >= MOST_COMMITS).await;
         Ok(())
@@ -151,8 +174,11 @@ impl Term {
         let (mut label, node_version) = self.read_snapshot().await?;
         if label.head.version < log.head.version {
             let record = self.write_parts(log.head, &log.image.as_changes()).await?;
-            // The condition keeps out an earlier attempt that is still under way.
-            self.write(vec![registry.set(SNAPSHOT, record.node(), Some(node_version))]).await?;
+            // The conditions keep out an earlier attempt that is still under way, and a snapshot
+            // that would be ahead of the head.
+            let path = registry.path(&commit_name(log.head.version));
+            let set = registry.set(SNAPSHOT, record.node(), Some(node_version));
+            self.write(vec![set, Write::Check { path, version: 0 }]).await?;
             label = record.label;
         }
         let mut obsolete = registry.zookeeper.children(registry.path(LOG)).await?;

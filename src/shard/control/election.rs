@@ -148,8 +148,12 @@ impl<R: Runtime> Control<R> {
         let (membership, runtime) = (self.membership(), &self.shard.runtime);
         // A commit that fails drops the store. Only a new epoch rules out that it lands late.
         let has_store = || !host.store.try_lock().is_ok_and(|store| store.is_none());
+        let mut has_newest = false;
         loop {
             let mut store = host.store.lock().await;
+            if has_newest {
+                self.restore_zookeeper(&mandate).await;
+            }
             if !self.catch_up().await {
                 // It gives no pulse meanwhile, so a broker that can read the metadata takes over.
                 drop(store);
@@ -159,13 +163,14 @@ impl<R: Runtime> Control<R> {
                 }
                 continue;
             }
-            *store = Some(mandate.store());
+            (*store, has_newest) = (Some(mandate.store()), true);
             drop(store);
             self.inform_subscribers(host);
             let _ = self.commit(host, |controller| controller.take_over(membership.me.id)).await;
             while has_store() {
                 match mandate.pulse().await {
                     Err(StoreError::Deposed) => return,
+                    Err(StoreError::Rewound) => host.retire().await,
                     Err(StoreError::Failed(error)) => _ = membership.reached::<()>(Err(error)),
                     Ok(()) => _ = membership.reached(Ok(())),
                 }
@@ -203,6 +208,18 @@ impl<R: Runtime> Control<R> {
                     Vec::from_iter(host.liveness.borrow().steady(interval).map(|it| it.id));
                 let _ = self.commit(host, |controller| controller.prefer_leaders(&steady)).await;
             }
+        }
+    }
+
+    /// After a failure, catching up fails too, and this is tried again.
+    async fn restore_zookeeper(&self, mandate: &Mandate) {
+        let image = self.image.borrow().clone();
+        if mandate.restore(&image).await.is_ok_and(|was_behind| was_behind) {
+            tracing::warn!(
+                "ZooKeeper had lost metadata, as after a restore from a backup. It has been given \
+                 the controller's, up to commit {}",
+                image.version
+            );
         }
     }
 

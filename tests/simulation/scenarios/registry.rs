@@ -334,3 +334,16 @@ fn rivals_and_readers_agree_on_one_history_whatever_fails() {
         assert!(ensemble.znodes().children(LOG).len() < 120, "no snapshot was taken");
     });
 }
+
+#[test]
+fn no_commit_lands_across_the_gap_that_a_restored_backup_leaves() {
+    scene(4, async |scene| {
+        let (mandate, mut image) = (scene.take_over(1).await, scene.empty.clone());
+        scene.commit(&mandate, &mut image, 0).await.unwrap();
+        let (backup, then) = (scene.ensemble.znodes(), image.clone());
+        scene.commit(&mandate, &mut image, 0).await.unwrap();
+        scene.ensemble.replace(backup);
+        scene.commit(&mandate, &mut image, 0).await.unwrap_err();
+        assert!(is_same(&scene.stored(), &then));
+    });
+}

@@ -51,6 +51,24 @@ fn a_claimant_that_cannot_read_the_metadata_waits_in_its_epoch() {
     });
 }
 
+#[test]
+fn a_controller_gives_a_restored_zookeeper_what_it_has_lost() {
+    with_seeds(async |world| {
+        let zookeeper = Ensemble::new(&world);
+        let config = BrokerConfig::load(None, &[format!("zookeeper.connect={ADDRESS}")]).unwrap().0;
+        let broker = Broker::on("broker", &world, &zookeeper, config);
+        broker.start().await.unwrap();
+        let backup = zookeeper.znodes();
+        let lost = broker.connect().await.create_topic("lost", 1, &[]).await.unwrap();
+        zookeeper.replace(backup);
+        world.sleep(Duration::from_secs(5)).await;
+        let later = broker.connect().await.create_topic("made-later", 1, &[]).await.unwrap();
+        broker.stop().await.unwrap();
+        broker.start().await.unwrap();
+        assert_eq!(broker.connect().await.topics().await.unwrap(), [lost, later]);
+    });
+}
+
 /// Opens a second session in the name of a broker, as if that lacked the last `missed` commits.
 async fn subscribe_again(fixture: &Fixture, missed: u64) -> Channel<Machine> {
     let (cluster, controller) = (&fixture.cluster, fixture.cluster.image().controller);
