@@ -10,6 +10,9 @@ use crate::ids::{BrokerId, BrokerRun, DirectoryId, PartitionId, TopicId};
 use crate::metadata::{Broker, Change, MislaidCopy, PartitionState, Standing};
 use crate::refusal::Refusal;
 
+/// Clients refresh their metadata every five minutes, and have noticed a deletion by then.
+const NAME_IS_REMEMBERED_MS: i64 = 15 * 60 * 1000;
+
 impl Controller<'_> {
     /// Gives up these brokers, all in one step. A run that has been replaced is ignored.
     pub fn fence(&mut self, brokers: &[BrokerRun]) {
@@ -99,14 +102,17 @@ impl Controller<'_> {
         }
     }
 
-    fn note_cleaned(&mut self, broker: BrokerId, cleaned: &[TopicId]) {
+    /// Also drops the tombstones that have served their time.
+    pub(super) fn note_cleaned(&mut self, broker: BrokerId, cleaned: &[TopicId]) {
         let cleaned = BTreeSet::from_iter(cleaned);
         for recorded in self.image.clone().tombstones() {
             let mut tombstone = recorded.clone();
-            if cleaned.contains(&tombstone.topic) {
+            if cleaned.contains(&tombstone.topic) && tombstone.holders.contains(&broker) {
                 remove(&mut tombstone.holders, broker);
+                tombstone.cleaned_at_ms = self.wall_clock_ms;
             }
-            if tombstone.holders.is_empty() {
+            let age_ms = self.wall_clock_ms - tombstone.cleaned_at_ms;
+            if tombstone.holders.is_empty() && age_ms >= NAME_IS_REMEMBERED_MS {
                 self.decide(Change::RemoveTombstone(tombstone.topic));
             } else if tombstone != *recorded {
                 self.decide(Change::SetTombstone(tombstone));

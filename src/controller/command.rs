@@ -32,6 +32,8 @@ pub enum Command {
     ChangeInSync(BrokerRun, Vec<Proposal>),
     /// A write has failed: what was flushed is intact, but these take no more until a restart.
     ReplicasFailed(BrokerRun, Vec<PartitionId>),
+    /// No start would find data of these deleted topics there.
+    Cleaned(BrokerRun, Vec<TopicId>),
 }
 
 impl Command {

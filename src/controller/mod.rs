@@ -72,6 +72,10 @@ impl<'a> Controller<'a> {
             Command::Leave(run) => self.fence(&[run]),
             Command::ChangeInSync(run, proposals) => self.change_in_sync(run, &proposals),
             Command::ReplicasFailed(run, partitions) => self.fail_replicas(run, &partitions)?,
+            Command::Cleaned(run, topics) => {
+                self.registered(run)?;
+                self.note_cleaned(run.id, &topics);
+            }
         }
         Ok(Outcome::Done)
     }

@@ -55,7 +55,12 @@ pub fn migrate(changes: Vec<OldChange>) -> Vec<Change> {
             OldChange::ConfigureBrokers(it) => snapshot.push(Change::ConfigureBrokers(it)),
             OldChange::DeleteTopic(topic) => {
                 let name = topics.remove(&topic).map(|it| it.name).unwrap_or_default();
-                tombstones.push(Tombstone { topic, name, holders: BrokerIds::new() });
+                tombstones.push(Tombstone {
+                    topic,
+                    name,
+                    holders: BrokerIds::new(),
+                    cleaned_at_ms: 0,
+                });
             }
             OldChange::ForgetDeletedTopics => tombstones.clear(),
             OldChange::RaiseLeaderEpochs(leader) => {

@@ -270,7 +270,7 @@ impl ClusterImage {
 
     /// Those of which some broker may have data left.
     pub fn deleted_topics(&self) -> impl Iterator<Item = TopicId> {
-        self.tombstones.keys().copied()
+        self.tombstones().filter(|it| !it.holders.is_empty()).map(|it| it.topic)
     }
 
     pub fn was_deleted(&self, id: TopicId) -> bool {

@@ -99,13 +99,16 @@ pub struct Proposal {
     pub successor: Option<BrokerId>,
 }
 
-/// What is remembered of a deleted topic while some of its data may be left.
+/// What is remembered of a deleted topic while some of its data may be left, and a little longer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tombstone {
     pub topic: TopicId,
     pub name: Arc<str>,
     /// Those that have yet to report that their data is gone.
     pub holders: BrokerIds,
+    /// When the last of them did, by the controller's clock.
+    #[serde(default)]
+    pub cleaned_at_ms: i64,
 }
 
 impl Deref for Topic {
@@ -141,7 +144,7 @@ impl TopicDefinition {
                 holders.push(*id);
             }
         }
-        Tombstone { topic: self.id, name: self.name.clone(), holders }
+        Tombstone { topic: self.id, name: self.name.clone(), holders, cleaned_at_ms: 0 }
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod append;
 mod control;
+mod deletions;
 mod fetch;
 mod groups;
 mod limits;
@@ -40,6 +41,7 @@ use crate::peer::Credentials;
 use crate::runtime::{Budget, Inbox, Mailbox, Runtime, mailbox};
 use crate::storage::Store;
 use control::Control;
+use deletions::Deletions;
 use groups::Coordinators;
 use partition::Partition;
 use replication::{Agenda, Downlinks};
@@ -67,6 +69,7 @@ pub struct Shard<R: Runtime> {
     /// One for each data directory.
     stores: RefCell<Vec<Rc<Store<R>>>>,
     partitions: RefCell<FxHashMap<PartitionId, Rc<Partition<R>>>>,
+    deletions: Deletions,
     coordinators: Coordinators<R>,
     agenda: Rc<Agenda<R>>,
     downlinks: Downlinks<R>,
@@ -115,6 +118,7 @@ impl<R: Runtime> Seat<R> {
             latest_image: RefCell::new(no_image),
             stores: RefCell::default(),
             partitions: RefCell::default(),
+            deletions: Deletions::default(),
             coordinators: Coordinators::default(),
             agenda: Agenda::new(),
             downlinks: Downlinks::default(),

@@ -81,7 +81,9 @@ impl<R: Runtime> Shard<R> {
         self.stop_coordinators();
         self.downlinks.close_unless_live(None);
         let stores = self.stores.borrow().clone();
-        join_all(stores.iter().map(|store| store.close())).await.into_iter().collect()
+        let closed = join_all(stores.iter().map(|store| store.close())).await;
+        self.deletions.finished().await;
+        closed.into_iter().collect()
     }
 
     /// Makes `next` the latest image, and acts on how it differs. New partitions avoid the `failed`
@@ -108,10 +110,10 @@ impl<R: Runtime> Shard<R> {
         }
         if !deleted.is_empty() {
             self.purge_commits();
-            let ids = deleted.iter().flat_map(|topic| topic.partition_ids());
-            self.delete_partitions(ids).await;
+            self.delete_topics(&deleted);
         }
         for topic in created {
+            self.deletions.finished_for(&topic.name).await;
             self.update_partitions(None, topic, failed).await;
         }
     }
@@ -134,20 +136,6 @@ impl<R: Runtime> Shard<R> {
             self.assign(&partition, topic);
             if count % PARTITIONS_A_TURN == 1 {
                 self.runtime.yield_if_due().await;
-            }
-        }
-    }
-
-    async fn delete_partitions(&self, ids: impl Iterator<Item = PartitionId>) {
-        let deleted: Vec<_> =
-            ids.filter_map(|id| self.partitions.borrow_mut().remove(&id)).collect();
-        deleted.iter().for_each(|partition| partition.retire());
-        let stores = self.stores.borrow().clone();
-        for store in stores {
-            let here = deleted.iter().filter(|partition| Rc::ptr_eq(&partition.store, &store));
-            let logs: Vec<_> = here.map(|partition| partition.log.clone()).collect();
-            if !logs.is_empty() {
-                store.delete_logs(&logs).await;
             }
         }
     }

@@ -14,7 +14,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use tokio::sync::{Mutex, Notify, Semaphore};
 
 use super::cache::Cache;
-use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
+use super::concurrent::{CONCURRENT_LOGS, CONCURRENT_LOGS_UNATTENDED, for_each};
 use super::directory::DataDirectory;
 use super::journal::Journal;
 use super::layout;
@@ -148,12 +148,25 @@ impl<R: Runtime> Store<R> {
         log
     }
 
-    /// Removes logs whose deletion the metadata has recorded. On return their names are free.
-    pub async fn delete_logs(self: &Rc<Self>, logs: &[Rc<Log>]) {
-        for log in logs {
+    /// Removes logs whose deletion the metadata has recorded. Once the future has ended, their names
+    /// are free.
+    pub fn delete_logs(self: &Rc<Self>, logs: Vec<Rc<Log>>) -> impl Future<Output = ()> + use<R> {
+        for log in &logs {
             self.logs.borrow_mut().remove(&log.id);
             log.set_status(Status::Deleted);
         }
+        let store = self.clone();
+        async move { store.remove_deleted(&logs).await }
+    }
+
+    /// Returns whether no start will find a trace of the logs whose deletion has ended.
+    pub async fn forget_deleted(&self) -> bool {
+        !self.closing.get()
+            && !self.failed.get()
+            && self.check(self.checkpoint(CONCURRENT_LOGS).await).is_some()
+    }
+
+    async fn remove_deleted(self: &Rc<Self>, logs: &[Rc<Log>]) {
         let Some(renamed) = self.check(self.rename_deleted(logs).await) else { return };
         let store = self.clone();
         self.runtime.spawn_background(async move {

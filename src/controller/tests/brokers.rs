@@ -163,9 +163,15 @@ fn a_tombstone_lasts_until_every_holder_has_cleaned_up() {
     it.spread(TOPIC, 1, None);
     assert_eq!(it.image.topic(TOPIC).unwrap().commits_count_from_ms(), NOW_MS);
     for (broker, cleaned) in [(3, vec![id]), (2, vec![]), (1, vec![id]), (2, vec![id])] {
-        assert!(it.image.was_deleted(id) && it.image.name_was_deleted(TOPIC));
+        assert!(it.image.deleted_topics().eq([id]) && it.image.name_was_deleted(TOPIC));
         it.execute(Command::Register { broker: it.broker(broker), damaged: Vec::new(), cleaned });
     }
+    assert!(it.image.deleted_topics().next().is_none() && it.image.name_was_deleted(TOPIC));
+
+    let mut aged = it.image.tombstones().next().unwrap().clone();
+    aged.cleaned_at_ms -= 3_600_000;
+    it.image.apply(&crate::metadata::Change::SetTombstone(aged)).unwrap();
+    it.execute(Command::Cleaned(it.broker(1).run(), Vec::new()));
     assert!(!it.image.was_deleted(id) && !it.image.name_was_deleted(TOPIC));
 }
 

@@ -34,6 +34,8 @@ use session::Session;
 pub(super) const HOST: ShardId = ShardId(0);
 /// Longer than an election takes.
 const CONTROLLER_PATIENCE: Duration = Duration::from_secs(5);
+/// Deletions that come within this time share their checkpoints and their report.
+const DELETION_REPORT_DELAY: Duration = Duration::from_secs(5);
 
 pub type Outcomes = Vec<Result<Outcome, Refusal>>;
 
@@ -98,6 +100,7 @@ impl<R: Runtime> Shard<R> {
             async move |first: Rc<Self>| first.control().submit(commands, validate_only).await;
         let outcomes = self.call(HOST, submit).await;
         if deletes {
+            self.call_all(async |shard| shard.deletions.finished().await).await;
             self.call_all(async |shard| shard.settle_coordinators().await).await;
         }
         outcomes
@@ -138,6 +141,7 @@ impl<R: Runtime> Control<R> {
         });
         assert!(shard.id == HOST && shard.control.set(control.clone()).is_ok());
         shard.runtime.spawn(control.clone().publish_forever());
+        shard.runtime.spawn(control.clone().report_deletions_forever());
         control
     }
 
@@ -169,13 +173,54 @@ impl<R: Runtime> Control<R> {
     async fn publish_forever(self: Rc<Self>) {
         loop {
             self.until(|| self.version() > self.applied.get()).await;
-            let failed = self.shard.failed_directories().await;
             let image = self.image.borrow().clone();
+            self.free_reused_names(&image).await;
+            let failed = self.shard.failed_directories().await;
             let version = image.version;
             self.shard.call_all(async move |shard| shard.apply(image, &failed).await).await;
             self.shard.call_all(async |shard| _ = shard.image.replace(shard.latest_image())).await;
             self.applied.set(version);
             self.changed.notify_waiters();
+        }
+    }
+
+    /// A name's earlier partitions may have been on other shards than its new ones.
+    async fn free_reused_names(&self, next: &ClusterImage) {
+        let present = self.shard.image();
+        let changes = next.changed_topics(&present).into_iter();
+        let created = changes.filter_map(|(before, after)| after.filter(|_| before.is_none()));
+        for name in created.filter(|topic| topic.reuses_name).map(|topic| topic.name.clone()) {
+            self.shard.call_all(async move |shard| shard.deletions.finished_for(&name).await).await;
+        }
+    }
+
+    /// Tells the controller of the deleted topics whose tombstones this broker no longer needs.
+    async fn report_deletions_forever(self: Rc<Self>) {
+        let shard = &self.shard;
+        let held = || {
+            let (image, me) = (shard.image(), shard.broker_id());
+            Vec::from_iter(
+                image.tombstones().filter(|it| it.holders.contains(&me)).map(|it| it.topic),
+            )
+        };
+        loop {
+            let seen = self.applied.get();
+            self.until(|| self.applied.get() > seen).await;
+            while !held().is_empty() {
+                shard.runtime.sleep(DELETION_REPORT_DELAY).await;
+                let report = Command::Cleaned(shard.run(), held());
+                if shard
+                    .call_all(async |it| it.forget_deleted_topics().await)
+                    .await
+                    .contains(&false)
+                {
+                    // A directory has failed. The next start reports them.
+                    return;
+                }
+                if shard.decide_one(report).await.is_err() {
+                    self.rest_after_failure().await;
+                }
+            }
         }
     }
 

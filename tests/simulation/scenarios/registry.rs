@@ -82,7 +82,12 @@ impl Scene {
         let mut rng = fastrand::Rng::with_seed(self.world.random());
         let rack = Some((0..bytes).map(|_| rng.alphanumeric()).collect());
         let topic = TopicId::generate(|| self.world.random());
-        let mark = Tombstone { topic, name: "t".into(), holders: [BrokerId(1)][..].into() };
+        let mark = Tombstone {
+            topic,
+            name: "t".into(),
+            holders: [BrokerId(1)][..].into(),
+            cleaned_at_ms: 0,
+        };
         let changes = vec![
             Change::SetTombstone(mark),
             Change::SetBroker(Broker { rack, ..broker(9) }.into()),

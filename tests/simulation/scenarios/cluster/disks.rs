@@ -57,8 +57,9 @@ fn a_full_leader_hands_over_once_to_the_follower_that_has_room() {
             it.idle(3).await;
             leave_free(it, leader, free);
             it.cluster.until("it has handed over", || it.state().leader == heir).await;
-            // Longer than it takes to give preferred leaders their partitions back.
-            it.idle(330).await;
+            it.idle(15).await;
+            // Only a replica in sync is given its partitions back.
+            assert_eq!(it.state().in_sync[..], [heir]);
             assert_eq!((it.state().leader, it.state().leader_epoch.0), (heir, epoch.0 + 1));
             it.broker(full).disk.foreign_bytes.set(0);
             it.write(3).await;

@@ -10,3 +10,4 @@ mod growth;
 mod office;
 mod producers;
 mod random;
+mod tombstones;
