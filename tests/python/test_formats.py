@@ -50,6 +50,10 @@ def test_a_directory_that_a_killed_broker_left_opens_whole(new_broker, version):
     assert "segment.bytes=600" in tool(broker, "topics", "--describe", "--topic", "events")
     row = tool(broker, "groups", "--describe", "--group", "readers").splitlines()[-1]
     assert row.split()[:5] == ["readers", "events", "0", "8", "30"]
+    with Connection(broker) as client:
+        # Format 1 does not say which producers it has forgotten.
+        is_taken = client.produce("events", event(7, writer=(1, 0))).error_code == 0
+        assert is_taken == (version == 1)
     assert " WARN " not in broker.log and " ERROR " not in broker.log
 
 

@@ -109,3 +109,18 @@ def test_a_producer_whose_state_has_expired_goes_on_at_any_sequence(new_broker, 
         first, *_, later = pairs(client.new_writer(), 9)
         client.append(topic, first)
         wait_until(lambda: client.produce(topic, later).base_offset == 2, "the state to expire")
+
+
+def test_a_log_without_its_checkpoint_may_have_forgotten_any_earlier_producer(new_broker, topic):
+    broker = new_broker().start()
+    with Connection(broker) as client:
+        client.create(topic)
+        client.append(topic, batch(b"another's"))
+        earlier = client.new_writer()
+    broker.stop()
+    for checkpoint in broker.data.rglob("*.checkpoint"):
+        checkpoint.unlink()
+    with Connection(broker.start()) as client:
+        assert client.append(topic, pairs(earlier, 2)[1]) == 1
+        reply = client.produce(topic, pairs(client.new_writer(), 2)[1])
+        assert reply.error_code == Error.OUT_OF_ORDER_SEQUENCE_NUMBER

@@ -52,6 +52,29 @@ fn a_nearly_full_disk_refuses_only_records_and_resumes_by_itself() {
 }
 
 #[test]
+fn retention_makes_room_on_a_nearly_full_disk() {
+    with_segments_of(SEGMENT_BYTES, async |it| {
+        let settings = [("retention.ms", 200_000)];
+        let brief = it.client().await.create_topic("brief", 1, &settings).await.unwrap();
+        // Otherwise space would be set aside, and giving that back would make room.
+        shrink_disk(it).await;
+        let batch = it.next_batch(0, 4 * LARGE_BYTES);
+        for _ in 0..2 {
+            it.client().await.produce(&brief, 0, &batch).await.unwrap();
+        }
+        it.idle().await;
+        it.disk.leave_free(CAPACITY_BYTES / 4 - 100_000);
+        it.idle().await;
+        assert_eq!(it.append(0, SMALL_BYTES).await, REFUSED);
+        it.world.sleep(Duration::from_secs(300)).await;
+        assert!(
+            it.disk.find("/data/brief-0", "log").iter().all(|log| it.disk.read(log).is_empty())
+        );
+        it.assert_all_work().await;
+    });
+}
+
+#[test]
 fn a_broker_starts_on_a_disk_that_it_has_filled_and_can_delete_a_topic() {
     with_segments_of(SEGMENT_BYTES, async |it| {
         fill_up(it).await;
@@ -68,6 +91,9 @@ fn a_broker_starts_on_a_disk_that_it_has_filled_and_can_delete_a_topic() {
 #[test]
 fn fast_writers_do_not_outrun_the_measurements() {
     with_segments_of(SEGMENT_BYTES, async |it| {
+        it.stop().await;
+        it.broker.limits.borrow_mut().request_bytes = 1 << 30;
+        it.start().await;
         shrink_disk(it).await;
         // No measurement ends while they write.
         it.disk.delay.set(Duration::from_secs(1));
@@ -78,6 +104,7 @@ fn fast_writers_do_not_outrun_the_measurements() {
             for _ in 0..50 {
                 client.send(9, &request).await;
             }
+            it.world.sleep(Duration::from_secs(1)).await;
             it.disk.delay.set(Duration::ZERO);
             for _ in 0..50 {
                 client.receive::<ProduceRequest>(9).await.unwrap();
