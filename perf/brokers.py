@@ -7,8 +7,9 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,16 +81,25 @@ class Brokers:
         )
 
 
+def discard(lines: Iterable[str]) -> None:
+    # The pipe may be closed meanwhile.
+    with suppress(ValueError):
+        for _ in lines:
+            pass
+
+
 @contextmanager
-def serving(binary: Path, data: Path) -> Iterator[Brokers]:
-    """A broker with default settings, on a free port."""
-    settings = [f"log.dirs={data}", "listeners=PLAINTEXT://127.0.0.1:0"]
+def serving(binary: Path, data: Path, *more: str) -> Iterator[Brokers]:
+    """A broker with default settings apart from `more`, on a free port."""
+    settings = [f"log.dirs={data}", "listeners=PLAINTEXT://127.0.0.1:0", *more]
     command = [str(binary), "serve", *(f"--override={setting}" for setting in settings)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr
             for line in process.stderr:
                 if ready := re.search(r"ready on (\S+)", line):
+                    # A full pipe would stop the broker at its next warning.
+                    threading.Thread(target=discard, args=[process.stderr], daemon=True).start()
                     yield Brokers(binary, ready[1], [process.pid])
                     return
                 sys.stderr.write(line)

@@ -1,6 +1,7 @@
 //! What a handler is given, and what it returns.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,18 +11,25 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use kafka_protocol::messages::{BrokerId, ResponseHeader};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, StrBytes};
+use tokio::sync::MutexGuard;
 
 use super::affinity::Affinity;
 use super::fetch::FetchSession;
 use crate::metadata::ClusterImage;
 use crate::refusal::Refusal;
-use crate::runtime::Runtime;
+use crate::runtime::{Charge, Runtime};
 use crate::shard::Shard;
 use crate::transport::{Frame, PREFIX_BYTES};
 
 /// Why a connection is closed.
 #[derive(Debug)]
 pub struct Hangup(pub String);
+
+impl Hangup {
+    pub fn unencodable(error: impl Display) -> Self {
+        Self(format!("cannot encode the reply: {error}"))
+    }
+}
 
 pub enum Reply {
     Now(Frame),
@@ -40,6 +48,25 @@ pub struct Client<R: Runtime> {
     pub shard: Rc<Shard<R>>,
     pub peer: Option<SocketAddr>,
     pub state: ClientState,
+    /// Whether the oldest request waits for as long as the client likes.
+    pub is_parked: Cell<bool>,
+    session_charge: RefCell<Charge>,
+}
+
+impl<R: Runtime> Client<R> {
+    pub fn new(shard: &Rc<Shard<R>>, peer: Option<SocketAddr>, state: ClientState) -> Rc<Self> {
+        let (is_parked, session_charge) = (Cell::new(false), shard.sessions.charge(0).into());
+        let client = Self { shard: shard.clone(), peer, state, is_parked, session_charge };
+        client.charge_for_session();
+        Rc::new(client)
+    }
+
+    /// To be called when the fetch session that it keeps has changed.
+    pub fn charge_for_session(&self) {
+        let session = self.state.fetch_session.take();
+        self.session_charge.borrow_mut().set(session.as_ref().map_or(0, FetchSession::bytes));
+        self.state.fetch_session.set(session);
+    }
 }
 
 /// What goes along when a connection moves to another shard.
@@ -72,6 +99,23 @@ impl<R: Runtime> Call<R> {
         &self.client.shard
     }
 
+    /// Has a [`Reply::Later`] wait for something that may take long. The request gives up its share
+    /// of the memory for requests, so what it still holds must be small or charged elsewhere.
+    pub async fn parked<T>(&self, event: impl Future<Output = T>) -> T {
+        self.client.is_parked.set(true);
+        let outcome = event.await;
+        self.client.is_parked.set(false);
+        outcome
+    }
+
+    /// Waits for the turn to gather a reply that may be as large as all that is stored of a kind.
+    /// The handler keeps the turn until it returns a [`Reply::Now`].
+    pub async fn survey(&self) -> MutexGuard<'_, ()> {
+        let turn = self.shard().survey_turn.lock().await;
+        self.shard().replies.room().await;
+        turn
+    }
+
     /// Where this client reaches the brokers: on the listener that it came by.
     pub fn addresses(&self, image: &ClusterImage) -> impl Iterator<Item = Address> {
         image.live_brokers().filter_map(|broker| {
@@ -102,8 +146,7 @@ impl<R: Runtime> Call<R> {
             response.encode(&mut frame, self.version)?;
             Ok(frame)
         };
-        let frame =
-            encode().map_err(|error| Hangup(format!("cannot encode the reply: {error}")))?;
+        let frame = encode().map_err(Hangup::unencodable)?;
         Ok(Frame::from([Bytes::from(frame)]))
     }
 }

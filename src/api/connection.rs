@@ -1,8 +1,7 @@
 //! One client's connection: reads and dispatches requests while earlier ones wait, and sends the
 //! replies in request order.
 
-use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
@@ -13,24 +12,25 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::call::{Client, ClientState, Hangup, Reply};
+use super::call::{Client, ClientState, Hangup};
 use super::dispatch;
+use super::outgoing::{Outgoing, Pending};
 use crate::ids::ShardId;
 use crate::peer;
-use crate::runtime::{Charge, Runtime, Sleep, Stream};
+use crate::runtime::{Runtime, Sleep, Stream};
 use crate::shard::Shard;
-use crate::transport::{Frame, FrameError, FrameReader, FrameWriter, frame_bytes};
+use crate::transport::{FrameError, FrameReader};
 
-const MAX_PENDING_REQUESTS: usize = 1024;
-/// One client's pending requests take at most this fraction of the shard's budget for them.
-const CLIENT_SHARE: usize = 8;
-/// A client with this much still to receive gets no further reply prepared.
-const MAX_UNSENT_BYTES: usize = 1 << 20;
+/// A client with nothing pending may start a request of this size however short memory is.
+const SMALL_REQUEST_BYTES: usize = 1 << 10;
 /// Roughly what a request in flight costs besides its frame.
 const REQUEST_OVERHEAD_BYTES: usize = 512;
 /// The connection is looked at this many times within `connections.max.idle.ms`.
 const IDLE_CHECKS: u32 = 4;
-const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// While others wait for memory that a client holds up, it must take [`LEAST_PROGRESS_BYTES`] of its
+/// replies in each such period.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
+const LEAST_PROGRESS_BYTES: usize = 32 << 10;
 
 type Detached<R> = <<R as Runtime>::Stream as Stream>::Detached;
 
@@ -63,25 +63,28 @@ fn start<R: Runtime>(
     mut reader: FrameReader,
 ) {
     let stream = shard.runtime.attach(socket);
-    let connection = Connection {
-        client: Rc::new(Client { shard: shard.clone(), peer: stream.peer(), state }),
-        stream,
-        pending: RefCell::default(),
-        pending_bytes: Cell::new(0),
-        idle_checks: Cell::new(0),
-    };
+    let client = Client::new(shard, stream.peer(), state);
     shard.runtime.spawn(async move {
-        match connection.serve(&mut reader).await {
+        let connection = Connection {
+            client: &client,
+            stream: &stream,
+            outgoing: Outgoing::new(&client),
+            idle_checks: Cell::new(0),
+            progress_bytes: Cell::new(0),
+        };
+        let end = connection.serve(&mut reader).await;
+        drop(connection);
+        match end {
             Ok(to) => {
-                let Connection { client, stream, .. } = connection;
                 let Some(Client { shard, state, .. }) = Rc::into_inner(client) else { return };
                 hand_over(&shard, to, stream.detach(), state, reader).await;
             }
             Err(End::Gone) => {}
-            Err(End::Hangup(Hangup(reason))) => warn_of_closing(&connection.client, &reason),
+            Err(End::Hangup(Hangup(reason))) => warn_of_closing(&client, &reason),
             Err(End::Peer(hello)) => {
-                let Connection { client, stream, .. } = connection;
-                if let Err(reason) = client.shard.accept_peer(stream, reader, hello).await {
+                // Boxed, or its state would be a part of every client's connection.
+                let accepting = Box::pin(client.shard.accept_peer(stream, reader, hello));
+                if let Err(reason) = accepting.await {
                     warn_of_closing(&client, &reason);
                 }
             }
@@ -112,38 +115,34 @@ impl From<FrameError> for End {
     fn from(error: FrameError) -> Self {
         match error {
             FrameError::Closed | FrameError::Io(_) => Self::Gone,
-            FrameError::Stalled { .. } => Self::Hangup(Hangup(error.to_string())),
+            FrameError::Stalled { .. } | FrameError::Slow { .. } => {
+                Self::Hangup(Hangup(error.to_string()))
+            }
             FrameError::Length { .. } => Self::Hangup(Hangup(format!(
-                "{error} (socket.request.max.bytes). Is it a Kafka client, and without TLS?"
+                "{error} (socket.request.max.bytes, and an eighth of a CPU's memory.limit.bytes). \
+                 Is it a Kafka client, and without TLS?"
             ))),
         }
     }
 }
 
-struct Connection<R: Runtime> {
-    client: Rc<Client<R>>,
-    stream: R::Stream,
-    /// In request order, each with the memory that it holds.
-    pending: RefCell<VecDeque<(Reply, Charge)>>,
-    pending_bytes: Cell<usize>,
+struct Connection<'a, R: Runtime> {
+    client: &'a Rc<Client<R>>,
+    stream: &'a R::Stream,
+    outgoing: Outgoing<R>,
     /// How many have passed since something was last received or sent.
     idle_checks: Cell<u32>,
+    /// What has been sent since the last look at a client that holds up its replies.
+    progress_bytes: Cell<usize>,
 }
 
-#[derive(Default)]
-struct Outgoing {
-    writer: FrameWriter,
-    charges: Vec<Charge>,
-    /// Runs while the client takes nothing of what it is sent.
-    stall: Option<Sleep>,
-}
-
-impl<R: Runtime> Connection<R> {
+impl<R: Runtime> Connection<'_, R> {
     /// Returns the shard to move to, once every reply has been sent.
     async fn serve(&self, reader: &mut FrameReader) -> Result<ShardId, End> {
-        let mut reading = pin!(self.read_requests(reader));
-        let mut ending = None;
-        let mut outgoing = Outgoing::default();
+        let outgoing = &self.outgoing;
+        let is_paused = Cell::new(false);
+        let mut reading = pin!(self.read_requests(reader, &is_paused));
+        let (mut ending, mut stall_check) = (None, None);
         let mut idle_check = self.next_idle_check();
         poll_fn(|cx| {
             if ending.is_none()
@@ -151,18 +150,24 @@ impl<R: Runtime> Connection<R> {
             {
                 ending = Some(outcome);
             }
-            let was_full = self.is_full();
-            let all_sent = self.poll_replies(cx, &mut outgoing)?.is_ready();
-            if was_full && !self.is_full() {
+            let sent = outgoing.poll_send(cx, self.stream, |bytes| {
+                self.idle_checks.set(0);
+                self.progress_bytes.update(|sum| sum.saturating_add(bytes));
+            });
+            let all_sent = sent?.map_err(End::Hangup)?.is_ready();
+            if is_paused.get() && !outgoing.is_full() {
                 cx.waker().wake_by_ref();
             }
             // The requests before a bad one still get their replies.
             if let Some(outcome) = ending.take_if(|end| all_sent || matches!(end, Err(End::Gone))) {
                 return Poll::Ready(outcome);
             }
+            if let Poll::Ready(hangup) = self.poll_stall(cx, &mut stall_check) {
+                return Poll::Ready(Err(End::Hangup(hangup)));
+            }
             // A client that has read all that it was sent, and waits for more, is not idle. While it
             // is not being read, though, nothing else would show that it has gone.
-            if !all_sent && outgoing.writer.unsent_bytes() == 0 && !self.is_full() {
+            if !all_sent && !outgoing.has_unsent() && !is_paused.get() {
                 self.idle_checks.set(0);
             }
             self.poll_idle(cx, &mut idle_check).map(|()| Err(End::Gone))
@@ -170,102 +175,65 @@ impl<R: Runtime> Connection<R> {
         .await
     }
 
-    async fn read_requests(&self, reader: &mut FrameReader) -> Result<ShardId, End> {
-        let shard = &self.client.shard;
+    async fn read_requests(
+        &self,
+        reader: &mut FrameReader,
+        is_paused: &Cell<bool>,
+    ) -> Result<ShardId, End> {
+        let (shard, outgoing) = (&self.client.shard, &self.outgoing);
+        let limit = shard.config.request_max_bytes.min(shard.limits.largest_bytes);
+        let mut last_read = None;
         loop {
+            let length =
+                reader.length_within(self.stream, limit, || shard.read_ahead.available()).await?;
+            let read_ahead = (last_read.take())
+                .unwrap_or_else(|| Rc::new(shard.read_ahead.charge(reader.held_bytes())));
             // `serve` polls again when there is room.
-            poll_fn(|_| if self.is_full() { Poll::Pending } else { Poll::Ready(()) }).await;
-            let length = reader.length(&self.stream, shard.config.request_max_bytes).await?;
+            poll_fn(|_| {
+                is_paused.set(outgoing.is_full());
+                if is_paused.get() { Poll::Pending } else { Poll::Ready(()) }
+            })
+            .await;
             if let Some(to) = self.client.state.affinity.take_move(shard.id) {
                 return Ok(to);
             }
             let sleep = |duration| shard.runtime.sleep(duration);
             let (frame, arriving) =
-                reader.body(&self.stream, length, &shard.arriving, sleep).await?;
+                reader.body(self.stream, length, &shard.arriving, sleep).await?;
             if peer::is_hello(&frame) {
                 return Err(End::Peer(frame));
             }
-            let charge = shard.requests.reserve(length + REQUEST_OVERHEAD_BYTES).await;
+            let bytes = length + REQUEST_OVERHEAD_BYTES;
+            let mut charge = match length <= SMALL_REQUEST_BYTES && outgoing.is_empty() {
+                true => shard.requests.charge(bytes),
+                false => shard.requests.reserve(bytes).await,
+            };
             drop(arriving);
             self.idle_checks.set(0);
-            let entry = match dispatch(&self.client, frame).await.map_err(End::Hangup)? {
-                Reply::Now(frame) => {
-                    let charge = shard.replies.charge(frame_bytes(&frame));
-                    (Reply::Now(frame), charge)
-                }
-                later => (later, charge),
-            };
-            self.pending_bytes.update(|bytes| bytes + entry.1.bytes());
-            self.pending.borrow_mut().push_back(entry);
+            let reply = dispatch(self.client, frame, &mut charge).await.map_err(End::Hangup)?;
+            last_read = (!reader.is_drained()).then(|| read_ahead.clone());
+            outgoing.push(Pending { reply, charge, _read_ahead: read_ahead });
             shard.runtime.yield_if_due().await;
         }
     }
 
-    fn is_full(&self) -> bool {
-        self.pending.borrow().len() >= MAX_PENDING_REQUESTS
-            || self.pending_bytes.get() >= self.client.shard.requests.limit() / CLIENT_SHARE
-    }
-
-    /// Sends the replies that are ready, in one call if it can. Ready when none is left.
-    fn poll_replies(&self, cx: &mut Context<'_>, outgoing: &mut Outgoing) -> Poll<Result<(), End>> {
-        let Outgoing { writer, charges, stall } = outgoing;
-        loop {
-            let mut waiting = false;
-            while !waiting && writer.unsent_bytes() < MAX_UNSENT_BYTES {
-                match self.poll_next_reply(cx) {
-                    Poll::Ready(Ok(frame)) => {
-                        charges.push(self.client.shard.replies.charge(frame_bytes(&frame)));
-                        writer.push(frame);
-                    }
-                    Poll::Ready(Err(hangup)) => {
-                        let _ = writer.poll_send(cx, &self.stream);
-                        return Poll::Ready(Err(End::Hangup(hangup)));
-                    }
-                    Poll::Pending => waiting = true,
-                }
-            }
-            let unsent = writer.unsent_bytes();
-            let sent = writer.poll_send(cx, &self.stream);
-            if writer.unsent_bytes() < unsent {
-                self.idle_checks.set(0);
-                *stall = None;
-            }
-            if sent?.is_pending() {
-                return self.poll_stall(cx, stall).map(|hangup| Err(End::Hangup(hangup)));
-            }
-            charges.clear();
-            if self.pending.borrow().is_empty() {
-                return Poll::Ready(Ok(()));
-            }
-            if waiting {
-                return Poll::Pending;
-            }
-        }
-    }
-
-    fn poll_next_reply(&self, cx: &mut Context<'_>) -> Poll<Result<Frame, Hangup>> {
-        let mut pending = self.pending.borrow_mut();
-        let outcome = match pending.front_mut() {
-            None => return Poll::Pending,
-            Some((Reply::Later(future), _)) => ready!(future.as_mut().poll(cx)),
-            Some((Reply::Now(frame), _)) => Ok(std::mem::take(frame)),
-        };
-        let released = pending.pop_front().map_or(0, |(_, charge)| charge.bytes());
-        self.pending_bytes.update(|bytes| bytes - released);
-        Poll::Ready(outcome)
-    }
-
-    /// A client may leave its replies unread, but not while others need that memory.
-    fn poll_stall(&self, cx: &mut Context<'_>, stall: &mut Option<Sleep>) -> Poll<Hangup> {
-        let Shard { runtime, replies, .. } = &*self.client.shard;
-        loop {
-            ready!(Pin::new(stall.get_or_insert_with(|| runtime.sleep(STALL_TIMEOUT))).poll(cx));
-            if replies.available() < replies.limit() / 4 {
-                let reason = "it does not read its replies, and memory for them is short";
+    /// A client may leave its replies unread, or queue requests behind one that waits, but not while
+    /// others need that memory.
+    fn poll_stall(&self, cx: &mut Context<'_>, check: &mut Option<Sleep>) -> Poll<Hangup> {
+        while self.outgoing.is_held_up() {
+            let next_check = || {
+                self.progress_bytes.set(0);
+                self.client.shard.runtime.sleep(PROGRESS_INTERVAL)
+            };
+            ready!(Pin::new(check.get_or_insert_with(next_check)).poll(cx));
+            if self.progress_bytes.get() < LEAST_PROGRESS_BYTES && self.outgoing.is_in_the_way() {
+                let reason = "it holds up its replies, and others wait for their memory";
                 return Poll::Ready(Hangup(reason.into()));
             }
-            *stall = None;
+            *check = None;
         }
+        *check = None;
+        Poll::Pending
     }
 
     fn next_idle_check(&self) -> Sleep {

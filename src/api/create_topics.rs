@@ -16,6 +16,8 @@ use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 
 const FIRST_VERSION_WITH_SETTINGS: i16 = 5;
+/// A topic's settings take a hundred times the memory of the wish for it.
+const MAX_TOPICS_WITH_SETTINGS: usize = 1000;
 
 pub async fn handle<R: Runtime>(
     call: Call<R>,
@@ -23,8 +25,10 @@ pub async fn handle<R: Runtime>(
 ) -> Result<Reply, Hangup> {
     let entries = request.topics.into_iter().map(|topic| (topic.name.clone(), new_topic(topic)));
     let outcomes = decide_each(&call, entries, request.validate_only);
-    let mut results: Vec<_> =
-        outcomes.await.map(|(name, outcome)| result(&call, name, outcome)).collect();
+    let results = outcomes.await.enumerate().map(|(index, (name, outcome))| {
+        result(&call, name, outcome, index < MAX_TOPICS_WITH_SETTINGS)
+    });
+    let mut results: Vec<_> = results.collect();
     if request.validate_only {
         results.iter_mut().for_each(|result| result.topic_id = uuid::Uuid::nil());
     }
@@ -63,6 +67,7 @@ fn result<R: Runtime>(
     call: &Call<R>,
     name: TopicName,
     outcome: Result<Outcome, Refusal>,
+    with_settings: bool,
 ) -> CreatableTopicResult {
     let mut result = CreatableTopicResult::default().with_name(name);
     (result.error_code, result.error_message) = status(&outcome);
@@ -71,8 +76,9 @@ fn result<R: Runtime>(
     else {
         return result;
     };
-    let settings = call.shard().image().settings().describe_topic(&topic.overrides);
-    let settings = settings.into_iter().map(|setting| {
+    let settings =
+        with_settings.then(|| call.shard().image().settings().describe_topic(&topic.overrides));
+    let settings = settings.into_iter().flatten().map(|setting| {
         CreatableTopicConfigs::default()
             .with_name(setting.name.into())
             .with_value(setting.value.map(Into::into))

@@ -11,9 +11,12 @@ use kafka_protocol::protocol::Decodable;
 use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
 
 use super::call::Hangup;
+use crate::runtime::Charge;
 
 /// The widest fixed field, a UUID.
 const FIELD_BYTES: usize = 16;
+/// Roughly what a field takes once it is decoded, with its part of the reply.
+pub const DECODED_FIELD_BYTES: usize = 128;
 
 pub struct Decoder {
     bytes: Bytes,
@@ -24,6 +27,19 @@ pub struct Decoder {
 impl Decoder {
     pub fn new(bytes: Bytes, max_fields: usize) -> Self {
         Self { bytes, max_fields, fields_left: max_fields + FIELD_BYTES }
+    }
+
+    /// Begins a new count.
+    pub fn allow(&mut self, max_fields: usize) {
+        *self = Self::new(std::mem::take(&mut self.bytes), max_fields);
+    }
+
+    /// Adds to `charge` the fields that were read since the count began, and returns their number.
+    /// Some clients send surplus bytes after a request's body, which are ignored.
+    pub fn finish(self, charge: &mut Charge) -> usize {
+        let fields = self.max_fields + FIELD_BYTES - self.fields_left;
+        charge.set(charge.bytes() + fields * DECODED_FIELD_BYTES);
+        fields
     }
 
     pub fn read<T: Decodable>(&mut self, version: i16) -> Result<T, Hangup> {
@@ -42,11 +58,6 @@ impl Decoder {
                 cause.trim()
             ))
         })
-    }
-
-    /// Reads a request's body. Some clients send surplus bytes after it, which are ignored.
-    pub fn decode<T: Decodable>(mut self, version: i16) -> Result<T, Hangup> {
-        self.read(version)
     }
 
     pub fn into_rest(self) -> Bytes {
@@ -96,7 +107,7 @@ mod tests {
 
     #[test]
     fn the_limit_counts_fields_and_not_bytes() {
-        let decode = |request| Decoder::new(request, 100).decode::<MetadataRequest>(1);
+        let decode = |request| Decoder::new(request, 100).read::<MetadataRequest>(1);
         assert_eq!(decode(metadata_request(99, 5000)).unwrap().topics.unwrap().len(), 99);
         assert!(decode(metadata_request(200, 0)).unwrap_err().0.contains("over 100 fields"));
     }

@@ -1,10 +1,13 @@
 //! DescribeConfigs.
 
+use bytes::BufMut;
+use kafka_protocol::ResponseError::PolicyViolation;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
+use kafka_protocol::protocol::Encodable;
 
 use super::call::{Call, Hangup, Reply, status};
 use super::resource::resource;
@@ -12,26 +15,58 @@ use crate::config::Described;
 use crate::controller::{Resource, check_topic_name};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
+use crate::transport::{Frame, PREFIX_BYTES};
+
+const FIRST_FLEXIBLE_VERSION: i16 = 4;
 
 pub async fn handle<R: Runtime>(
     call: Call<R>,
     request: DescribeConfigsRequest,
 ) -> Result<Reply, Hangup> {
+    let _turn = call.survey().await;
+    let limit = call.shard().limits.largest_bytes;
+    // Encoded one by one, they take a fraction of the memory.
     let mut results = Vec::new();
     for resource in &request.resources {
         let mut result = DescribeConfigsResult::default()
             .with_resource_type(resource.resource_type)
             .with_resource_name(resource.resource_name.clone());
-        let described = describe(&call, resource);
+        let described = match results.len() < limit {
+            true => describe(&call, resource),
+            false => Err(Refusal::new(PolicyViolation, "The reply is full; ask for less at once.")),
+        };
         (result.error_code, result.error_message) = status(&described);
         let keys = resource.configuration_keys.as_deref().unwrap_or_default();
         let wanted =
             |setting: &Described| keys.is_empty() || keys.iter().any(|key| key == setting.name);
         let settings = described.unwrap_or_default().into_iter().filter(wanted);
-        results.push(result.with_configs(settings.map(|it| entry(it, &request)).collect()));
+        let result = result.with_configs(settings.map(|it| entry(it, &request)).collect());
+        result.encode(&mut results, call.version).map_err(Hangup::unencodable)?;
         call.shard().runtime.yield_if_due().await;
     }
-    call.reply(&DescribeConfigsResponse::default().with_results(results))
+    frame(&call, request.resources.len(), results).map(Reply::Now)
+}
+
+/// Puts `count` encoded results in the place of an empty response's list.
+fn frame<R: Runtime>(call: &Call<R>, count: usize, mut results: Vec<u8>) -> Result<Frame, Hangup> {
+    let mut head = call.frame(&DescribeConfigsResponse::default())?.concat();
+    if call.version >= FIRST_FLEXIBLE_VERSION {
+        // It ends with the list's length plus one, as a varint, and the number of tagged fields.
+        results.extend(head.pop());
+        head.pop();
+        let mut rest = count + 1;
+        while rest >= 0x80 {
+            head.push(rest as u8 | 0x80);
+            rest >>= 7;
+        }
+        head.push(rest as u8);
+    } else {
+        head.truncate(head.len() - size_of::<u32>());
+        head.put_u32(count as u32);
+    }
+    let length = i32::try_from(head.len() - PREFIX_BYTES + results.len());
+    (&mut head[..]).put_i32(length.map_err(Hangup::unencodable)?);
+    Ok(Frame::from_iter([head.into(), results.into()]))
 }
 
 fn describe<R: Runtime>(

@@ -16,6 +16,7 @@ pub async fn handle<R: Runtime>(
     call: Call<R>,
     request: DescribeGroupsRequest,
 ) -> Result<Reply, Hangup> {
+    let _turn = call.survey().await;
     let mut answers = Vec::new();
     for id in request.groups.into_iter().collect::<IndexSet<_>>() {
         let group = id.0.clone();

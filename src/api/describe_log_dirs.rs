@@ -22,12 +22,11 @@ pub async fn handle<R: Runtime>(
 ) -> Result<Reply, Hangup> {
     let image = call.shard().image();
     let wanted = request.topics.map(|topics| partition_ids(&image, &topics));
-    Ok(Reply::later(async move {
-        let usages = call.shard().directory_usage(wanted).await;
-        let roots = call.shard().config.log_dirs.iter();
-        let results = roots.zip(usages).map(|(root, usage)| result(&image, root, usage));
-        call.frame(&DescribeLogDirsResponse::default().with_results(results.collect()))
-    }))
+    let _turn = call.survey().await;
+    let usages = call.shard().directory_usage(wanted).await;
+    let roots = call.shard().config.log_dirs.iter();
+    let results = roots.zip(usages).map(|(root, usage)| result(&image, root, usage));
+    call.reply(&DescribeLogDirsResponse::default().with_results(results.collect()))
 }
 
 fn partition_ids(

@@ -22,6 +22,7 @@ pub async fn handle<R: Runtime>(
 ) -> Result<Reply, Hangup> {
     let image = call.shard().image();
     let is_for_all = request.topic_partitions.is_none();
+    let _turn = if is_for_all { Some(call.survey().await) } else { None };
     let asked = match request.topic_partitions {
         Some(topics) => topics.into_iter().map(|it| (it.topic, it.partitions)).collect(),
         None => all_partitions(&image),

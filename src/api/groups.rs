@@ -24,11 +24,15 @@ impl<R: Runtime> Call<R> {
             Err(refusal) => Asked::refused(refusal.error),
         }
     }
-}
 
-/// Waits for a reply that depends on the other members.
-pub async fn fulfilled<T>(
-    asked: Asked<Result<Promise<T>, ResponseError>>,
-) -> Result<T, ResponseError> {
-    asked.reply().await??.await.or(Err(NotCoordinator))
+    /// Waits for a reply that depends on the other members.
+    pub async fn fulfilled<T>(
+        &self,
+        asked: Asked<Result<Promise<T>, ResponseError>>,
+    ) -> Result<T, ResponseError> {
+        let promise = asked.reply().await??;
+        let reply = self.parked(promise).await;
+        self.shard().replies.room().await;
+        reply.or(Err(NotCoordinator))
+    }
 }

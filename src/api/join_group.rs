@@ -4,7 +4,6 @@ use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 use uuid::{Builder, Uuid};
 
 use super::call::{Call, Hangup, Reply, text};
-use super::groups::fulfilled;
 use crate::coordinator::Joiner;
 use crate::runtime::Runtime;
 
@@ -34,7 +33,7 @@ pub async fn handle<R: Runtime>(
     let (group, member_id) = (request.group_id.0.clone(), text(&request.member_id));
     let asked = call.ask_group(group, move |it, context| it.join(&request, joiner, context)).await;
     Ok(Reply::later(async move {
-        let mut response = fulfilled(asked).await.unwrap_or_else(|error| {
+        let mut response = call.fulfilled(asked).await.unwrap_or_else(|error| {
             JoinGroupResponse::default().with_error_code(error.code()).with_member_id(member_id)
         });
         if response.error_code != 0 {

@@ -11,6 +11,7 @@ pub async fn handle<R: Runtime>(
     call: Call<R>,
     request: ListGroupsRequest,
 ) -> Result<Reply, Hangup> {
+    let _turn = call.survey().await;
     let lists = call
         .shard()
         .call_all(async |shard| shard.ask_coordinators_here(|it, _| it.list_groups()).await);

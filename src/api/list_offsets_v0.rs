@@ -4,7 +4,7 @@
 //! The reply has room for a list of offsets a partition. It holds the one that version 1 would
 //! give, or none.
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, BufMut};
 use kafka_protocol::messages::list_offsets_request::ListOffsetsTopic;
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 use kafka_protocol::protocol::buf::ByteBuf;
@@ -12,14 +12,21 @@ use kafka_protocol::protocol::{Decodable, StrBytes};
 
 use super::call::{Call, Hangup, Reply};
 use super::decode::Decoder;
+use super::field_limit;
 use super::legacy;
 use super::list_offsets::respond;
-use crate::runtime::Runtime;
+use crate::runtime::{Charge, Runtime};
 
 const MAX_FIELDS: usize = 1_000_000;
 
-pub fn handle<R: Runtime>(call: Call<R>, body: Bytes) -> Result<Reply, Hangup> {
-    let request = Decoder::new(body, MAX_FIELDS).read_with(decode)?;
+pub fn handle<R: Runtime>(
+    call: Call<R>,
+    mut body: Decoder,
+    charge: &mut Charge,
+) -> Result<Reply, Hangup> {
+    body.allow(field_limit(&call, MAX_FIELDS));
+    let request = body.read_with(decode)?;
+    body.finish(charge);
     Ok(Reply::later(async move {
         Ok(legacy::frame(call.correlation_id, &encode(&respond(&call, request).await)))
     }))

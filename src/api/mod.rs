@@ -7,6 +7,7 @@
 mod affinity;
 mod alter_configs;
 mod api_versions;
+mod applicant;
 mod availability;
 mod call;
 mod connection;
@@ -28,6 +29,7 @@ mod find_coordinator;
 mod groups;
 mod heartbeat;
 mod incremental_alter_configs;
+mod inflation;
 mod init_producer_id;
 mod join_group;
 mod leave_group;
@@ -40,6 +42,7 @@ mod offset_commit;
 mod offset_delete;
 mod offset_fetch;
 mod offset_for_leader_epoch;
+mod outgoing;
 mod produce;
 mod resource;
 mod sync_group;
@@ -51,27 +54,41 @@ use std::rc::Rc;
 use bytes::{Buf, Bytes};
 use kafka_protocol::messages::{ApiKey, RequestHeader};
 
+pub use applicant::accept_if_broker;
 pub use connection::accept;
 
-use crate::runtime::Runtime;
+use crate::runtime::{Charge, Runtime};
 use call::{Call, Client, Hangup, Reply, text};
-use decode::Decoder;
+use decode::{DECODED_FIELD_BYTES, Decoder};
 
 /// One row an API: its versions, its handler, and how many fields a request may have in all.
 macro_rules! apis {
     ($($key:ident $versions:expr, $handler:ident, $max_fields:expr;)*) => {
         const APIS: &[(ApiKey, RangeInclusive<i16>)] = &[$((ApiKey::$key, $versions)),*];
 
-        async fn handle<R: Runtime>(key: ApiKey, call: Call<R>, body: Bytes) -> Result<Reply, Hangup> {
+        #[cfg(test)]
+        const MAX_FIELDS: &[usize] = &[$($max_fields),*];
+
+        async fn handle<R: Runtime>(
+            key: ApiKey,
+            call: Call<R>,
+            mut body: Decoder,
+            charge: &mut Charge,
+        ) -> Result<Reply, Hangup> {
             match key {
-                ApiKey::ListOffsets if call.version == 0 => list_offsets_v0::handle(call, body),
+                ApiKey::ListOffsets if call.version == 0 => list_offsets_v0::handle(call, body, charge),
                 $(ApiKey::$key if $versions.contains(&call.version) => {
-                    let request = Decoder::new(body, $max_fields).decode(call.version)?;
-                    $handler::handle(call, request).await
+                    body.allow(field_limit(&call, $max_fields));
+                    let request = body.read(call.version)?;
+                    if body.finish(charge) > MODEST_FIELDS {
+                        call.shard().replies.room().await;
+                    }
+                    // Unboxed, the largest handler's state would be a part of every idle connection.
+                    Box::pin($handler::handle(call, request)).await
                 })*
                 ApiKey::ApiVersions => api_versions::refuse_version(call),
                 ApiKey::Produce if produce::LEGACY_VERSIONS.contains(&call.version) => {
-                    produce::refuse_legacy(&call, &body)
+                    produce::refuse_legacy(&call, &body.into_rest())
                 }
                 _ => Err(Hangup(format!("{key:?} version {} is not supported", call.version))),
             }
@@ -113,12 +130,32 @@ apis! {
 
 const MAX_HEADER_FIELDS: usize = 100;
 
-async fn dispatch<R: Runtime>(client: &Rc<Client<R>>, frame: Bytes) -> Result<Reply, Hangup> {
+/// Their replies are no larger than in proportion to the request, or wait for room by themselves.
+const MODEST_APIS: [ApiKey; 5] =
+    [ApiKey::Produce, ApiKey::Fetch, ApiKey::OffsetCommit, ApiKey::Heartbeat, ApiKey::ApiVersions];
+
+/// With more, they too wait until there is room for replies.
+const MODEST_FIELDS: usize = 1000;
+
+/// A broker with little memory allows fewer fields than an API's `most`.
+fn field_limit<R: Runtime>(call: &Call<R>, most: usize) -> usize {
+    most.min(call.shard().limits.largest_bytes / DECODED_FIELD_BYTES)
+}
+
+/// Adds to `charge` what the request takes once it is decoded.
+async fn dispatch<R: Runtime>(
+    client: &Rc<Client<R>>,
+    frame: Bytes,
+    charge: &mut Charge,
+) -> Result<Reply, Hangup> {
     let mut start = &frame[..];
     let (Ok(number), Ok(version)) = (start.try_get_i16(), start.try_get_i16()) else {
         return Err(Hangup("the request is too short for a header".into()));
     };
     let key = ApiKey::try_from(number).map_err(|()| Hangup(format!("there is no API {number}")))?;
+    if !MODEST_APIS.contains(&key) {
+        client.shard.replies.room().await;
+    }
     let frame_bytes = frame.len();
     let mut decoder = Decoder::new(frame, MAX_HEADER_FIELDS);
     let header: RequestHeader = decoder.read(key.request_header_version(version))?;
@@ -127,5 +164,21 @@ async fn dispatch<R: Runtime>(client: &Rc<Client<R>>, frame: Bytes) -> Result<Re
     let client_id = header.client_id.as_deref().filter(|_| key == ApiKey::JoinGroup).map(text);
     drop(header);
     let call = Call { client: client.clone(), version, correlation_id, client_id, frame_bytes };
-    handle(key, call, decoder.into_rest()).await
+    handle(key, call, decoder, charge).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_each_api_with_its_versions_and_its_limit() {
+        let manual = include_str!("../../docs/limits.md").replace(',', "");
+        let table = manual.lines().skip_while(|line| !line.starts_with("| API |")).skip(2);
+        let stated: Vec<_> = table.take_while(|line| line.starts_with('|')).collect();
+        let rows = APIS.iter().zip(MAX_FIELDS).map(|((key, versions), fields)| {
+            format!("| {key:?} | {} to {} | {fields} |", versions.start(), versions.end())
+        });
+        assert_eq!(stated, rows.collect::<Vec<_>>());
+    }
 }

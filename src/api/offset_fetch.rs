@@ -27,9 +27,23 @@ pub async fn handle<R: Runtime>(
     call: Call<R>,
     request: OffsetFetchRequest,
 ) -> Result<Reply, Hangup> {
+    let wanted = wanted_by_group(request, call.version);
+    if wanted.values().any(Option::is_none) {
+        let _turn = call.survey().await;
+        return call.reply(&ask(&call, wanted).await.await);
+    }
+    let response = ask(&call, wanted).await;
+    Ok(Reply::later(async move { call.frame(&response.await) }))
+}
+
+/// Returns once the questions are on their way.
+async fn ask<R: Runtime>(
+    call: &Call<R>,
+    wanted: IndexMap<StrBytes, Wanted>,
+) -> impl Future<Output = OffsetFetchResponse> + use<R> {
     let version = call.version;
     let mut answers = Vec::new();
-    for (group, wanted) in wanted_by_group(request, version) {
+    for (group, wanted) in wanted {
         // A version without an error for the group has it on each partition.
         let echoed = wanted.clone().filter(|_| version < FIRST_VERSION_WITH_GROUP_ERROR);
         let id = group.clone();
@@ -38,7 +52,7 @@ pub async fn handle<R: Runtime>(
         });
         answers.push((group, echoed, asked.await));
     }
-    Ok(Reply::later(async move {
+    async move {
         let mut groups = Vec::new();
         for (id, echoed, asked) in answers {
             let group = OffsetFetchResponseGroup::default().with_group_id(id.into());
@@ -51,11 +65,11 @@ pub async fn handle<R: Runtime>(
                 }
             });
         }
-        call.frame(&match version {
+        match version {
             FIRST_BATCHED_VERSION.. => OffsetFetchResponse::default().with_groups(groups),
             _ => unbatched(groups.remove(0)),
-        })
-    }))
+        }
+    }
 }
 
 fn wanted_by_group(request: OffsetFetchRequest, version: i16) -> IndexMap<StrBytes, Wanted> {

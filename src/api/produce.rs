@@ -15,8 +15,9 @@ use tokio::sync::oneshot;
 
 use super::call::{Call, Hangup, Reply, status};
 use super::decode::Decoder;
-use super::legacy;
+use super::inflation::Inflation;
 use super::topic_ref::{TopicRef, route};
+use super::{field_limit, legacy};
 use crate::metadata::Topic;
 use crate::record::{self, BatchHeader, Codec, Rejection, TimestampType};
 use crate::refusal::Refusal;
@@ -92,7 +93,8 @@ async fn sort_out<R: Runtime>(
 ) -> (ProduceResponse, ByShard<Append<Slot>>) {
     let shard = call.shard();
     let (image, now_ms) = (shard.image(), shard.runtime.wall_clock_ms());
-    let mut appends = ByShard::default();
+    let (mut appends, mut inflation) =
+        (ByShard::default(), Inflation::new(shard, call.frame_bytes));
     let mut responses = Vec::with_capacity(request.topic_data.len());
     for TopicProduceData { name, topic_id, partition_data, .. } in request.topic_data {
         let reference = TopicRef::new(call.version >= FIRST_VERSION_WITH_IDS, &name, topic_id);
@@ -104,19 +106,25 @@ async fn sort_out<R: Runtime>(
             let records = records.unwrap_or_default();
             let header = BatchHeader::parse(&records).ok().copied();
             let compressed = header.is_some_and(|header| header.codec() != Codec::None);
-            let admitted = topic.clone().and_then(|topic| {
+            let admitted = async {
+                let topic = topic.clone()?;
                 let (owner, partition) = route(shard, topic, index)?;
                 check_open(topic)?;
                 check_acks(topic, index, request.acks)?;
                 check_header(header, call.version)?;
-                let batch = validate(topic, records, now_ms, &mut entry)?;
-                let log_append_time =
-                    topic.config.rules.timestamp_type == TimestampType::LogAppendTime;
+                let rules = &topic.config.rules;
+                let validated = match compressed {
+                    true => inflation.validate(records, rules, now_ms).await,
+                    false => record::validate(records, rules, now_ms),
+                };
+                let batch = check_batch(topic, validated, &mut entry)?;
+                let log_append_time = rules.timestamp_type == TimestampType::LogAppendTime;
                 let tag =
                     Slot { topic: responses.len(), partition: entries.len(), log_append_time };
                 appends.push(owner, Append { partition, batch, tag });
                 Ok(())
-            });
+            };
+            let admitted = admitted.await;
             (entry.error_code, entry.error_message) = status(&admitted);
             entries.push(entry);
             // Decompressing or compressing many batches can take long.
@@ -156,7 +164,7 @@ fn check_acks(topic: &Topic, index: i32, acks: i16) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// The rules that depend on more than the batch. A malformed header is left to [`validate`].
+/// The rules that depend on more than the batch. A malformed header is left to validation.
 fn check_header(header: Option<BatchHeader>, version: i16) -> Result<(), Refusal> {
     match header {
         Some(header) if header.is_transactional() => {
@@ -171,13 +179,12 @@ fn check_header(header: Option<BatchHeader>, version: i16) -> Result<(), Refusal
 }
 
 /// Notes in `entry` which record was at fault, if one was.
-fn validate(
+fn check_batch(
     topic: &Topic,
-    records: Bytes,
-    now_ms: i64,
+    validated: Result<Bytes, Rejection>,
     entry: &mut PartitionProduceResponse,
 ) -> Result<Bytes, Refusal> {
-    let batch = record::validate(records, &topic.config.rules, now_ms).map_err(|rejection| {
+    let batch = validated.map_err(|rejection| {
         let Rejection { error, message, record } = rejection;
         entry.record_errors.extend(record.map(|index| {
             BatchIndexAndErrorMessage::default()
@@ -209,7 +216,8 @@ pub fn refuse_legacy<R: Runtime>(call: &Call<R>, body: &[u8]) -> Result<Reply, H
     const MAX_FIELDS: usize = 100_000;
     // Version 3 differs only by a transactional id in front.
     let as_version_3 = [&(-1_i16).to_be_bytes(), body].concat().into();
-    let request: ProduceRequest = Decoder::new(as_version_3, MAX_FIELDS).decode(3)?;
+    let request: ProduceRequest =
+        Decoder::new(as_version_3, field_limit(call, MAX_FIELDS)).read(3)?;
     if request.acks == 0 {
         return Err(Hangup(format!("Produce version {} is too old", call.version)));
     }

@@ -21,6 +21,8 @@ use crate::refusal::Refusal;
 const MAX_NAME_BYTES: usize = 249;
 const MAX_PARTITIONS_A_TOPIC: usize = 100_000;
 const MAX_PARTITIONS: usize = 200_000;
+/// There may be one partition for this much of the controller's memory.
+const MEMORY_A_PARTITION: usize = 16 << 10;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewTopic {
@@ -201,8 +203,12 @@ impl Controller<'_> {
                 format!("A topic has 1 to {MAX_PARTITIONS_A_TOPIC} partitions, not {wanted}.");
             return Err(Refusal::new(InvalidPartitions, message));
         };
-        if self.image.partition_count() - present + wanted > MAX_PARTITIONS {
-            let message = format!("All topics together may have {MAX_PARTITIONS} partitions.");
+        let limit = MAX_PARTITIONS.min(self.config.memory_limit_bytes / MEMORY_A_PARTITION);
+        if self.image.partition_count() - present + wanted > limit {
+            let message = format!(
+                "All topics together may have {limit} partitions: one for each 16 KiB of \
+                 memory.limit.bytes, and {MAX_PARTITIONS} at most."
+            );
             return Err(Refusal::new(PolicyViolation, message));
         }
         Ok(wanted)

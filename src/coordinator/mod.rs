@@ -42,6 +42,10 @@ pub struct Context<'a> {
     pub image: &'a ClusterImage,
     /// Too few of the partition's replicas are in sync for anything to be committed.
     pub is_frozen: bool,
+    /// By how much [`Coordinator::bytes`] may grow for the groups that there are.
+    pub room_bytes: usize,
+    /// The part of that room which new groups may not take.
+    pub reserved_bytes: usize,
 }
 
 pub struct Coordinator {
@@ -50,6 +54,7 @@ pub struct Coordinator {
     timers: Timers,
     expiry_timer: Option<TimerKey>,
     output: Output,
+    bytes: usize,
 }
 
 #[derive(Default)]
@@ -60,7 +65,13 @@ struct Group {
     /// The members as they are now. Commits ask it only who may commit and which topics are in use,
     /// so another protocol can take its place.
     membership: ClassicGroup,
+    snapshot_bytes: usize,
+    /// Its part of the coordinator's bytes.
+    bytes: usize,
 }
+
+/// Roughly what a group takes besides its id, members and commits, in a table with room to grow.
+const GROUP_BYTES: usize = 2 * size_of::<Group>();
 
 /// The partition of the offsets topic that holds a group. Tools that read the topic count on Kafka's
 /// choice, which is by Java's hash of a string.
@@ -73,7 +84,7 @@ impl Coordinator {
     /// Replay the partition's batches into it, and then [`Coordinator::activate`] it.
     pub fn new(config: GroupConfig) -> Self {
         let (groups, timers, output) = Default::default();
-        Self { config, groups, timers, expiry_timer: None, output }
+        Self { config, groups, timers, expiry_timer: None, output, bytes: 0 }
     }
 
     /// An error says what is wrong with the batch.
@@ -123,6 +134,21 @@ impl Coordinator {
         }
     }
 
+    /// Roughly the memory of its groups. A load is not limited, so it can exceed any room.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// By how much a group may grow. One that does not exist must find room for itself first.
+    fn room_for(&self, id: &str, context: &Context<'_>) -> usize {
+        match self.groups.contains_key(id.as_bytes()) {
+            true => context.room_bytes,
+            false => {
+                context.room_bytes.saturating_sub(context.reserved_bytes + GROUP_BYTES + id.len())
+            }
+        }
+    }
+
     pub fn take_effects(&mut self) -> Effects {
         self.output.take()
     }
@@ -140,9 +166,12 @@ impl Coordinator {
             Record::Offset { topic, partition, commit, .. } => {
                 group.offsets.set(topic, partition, commit);
             }
-            Record::Group { snapshot, .. } => group.snapshot = snapshot,
+            Record::Group { snapshot, .. } => {
+                group.snapshot_bytes = snapshot.as_ref().map_or(0, Snapshot::bytes);
+                group.snapshot = snapshot;
+            }
         }
-        self.drop_if_vacant(index);
+        self.settle(index);
     }
 
     fn find_or_add(&mut self, id: &str) -> usize {
@@ -150,11 +179,20 @@ impl Coordinator {
         found.unwrap_or_else(|| self.groups.insert_full(owned(id), Group::default()).0)
     }
 
-    fn drop_if_vacant(&mut self, index: usize) {
-        let Group { offsets, snapshot, membership } = &self.groups[index];
+    /// To be called after any change to a group. Counts its memory, or drops it if it is vacant.
+    fn settle(&mut self, index: usize) {
+        let (id, group) = self.groups.get_index_mut(index).expect("the caller has found it");
+        let Group { offsets, snapshot, membership, snapshot_bytes, bytes } = group;
+        self.bytes -= *bytes;
         if offsets.is_empty() && snapshot.is_none() && membership.is_deserted() {
             self.groups.swap_remove_index(index);
+            if self.groups.len() < self.groups.capacity() / 4 {
+                self.groups.shrink_to(2 * self.groups.len());
+            }
+            return;
         }
+        *bytes = GROUP_BYTES + id.len() + offsets.bytes() + *snapshot_bytes + membership.bytes();
+        self.bytes += *bytes;
     }
 }
 

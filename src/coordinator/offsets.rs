@@ -20,6 +20,9 @@ use crate::metadata::{ClusterImage, Topic};
 
 /// Each record repeats the group's id and the topic's name, so a small request can write much.
 const MAX_COMMIT_BYTES: usize = 16 << 20;
+/// What a commit takes in a tree whose nodes are half full, and what a topic's first nodes take.
+const COMMIT_BYTES: usize = 2 * size_of::<Commit>();
+const TOPIC_BYTES: usize = 1400;
 const DEFAULT_RETENTION: i64 = -1;
 
 /// An error code for each partition of a request, in its order.
@@ -30,35 +33,52 @@ pub type TopicCommits = (StrBytes, Vec<(i32, Option<Commit>)>);
 
 /// One group's commits, by topic and partition.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Offsets(BTreeMap<StrBytes, BTreeMap<i32, Commit>>);
+pub struct Offsets {
+    topics: BTreeMap<StrBytes, BTreeMap<i32, Commit>>,
+    bytes: usize,
+}
 
 impl Offsets {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.topics.is_empty()
+    }
+
+    /// Roughly their memory.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub fn set(&mut self, topic: &str, partition: i32, commit: Option<Commit>) {
-        match (self.0.get_mut(topic.as_bytes()), commit) {
-            (Some(partitions), Some(commit)) => _ = partitions.insert(partition, commit),
-            (None, Some(commit)) => _ = self.0.insert(owned(topic), [(partition, commit)].into()),
-            (Some(partitions), None) => {
-                partitions.remove(&partition);
-                if partitions.is_empty() {
-                    self.0.remove(topic.as_bytes());
-                }
+        let bytes = |commit: &Commit| COMMIT_BYTES + commit.metadata.len();
+        self.bytes += commit.as_ref().map_or(0, bytes);
+        let replaced = match (self.topics.get_mut(topic.as_bytes()), commit) {
+            (Some(partitions), Some(commit)) => partitions.insert(partition, commit),
+            (None, Some(commit)) => {
+                self.bytes += TOPIC_BYTES + topic.len();
+                self.topics.insert(owned(topic), [(partition, commit)].into());
+                None
             }
-            (None, None) => {}
-        }
+            (Some(partitions), None) => {
+                let removed = partitions.remove(&partition);
+                if partitions.is_empty() {
+                    self.bytes -= TOPIC_BYTES + topic.len();
+                    self.topics.remove(topic.as_bytes());
+                }
+                removed
+            }
+            (None, None) => None,
+        };
+        self.bytes -= replaced.as_ref().map_or(0, bytes);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&StrBytes, i32, &Commit)> {
-        self.0.iter().flat_map(|(topic, partitions)| {
+        self.topics.iter().flat_map(|(topic, partitions)| {
             partitions.iter().map(move |(&partition, commit)| (topic, partition, commit))
         })
     }
 
     fn get(&self, topic: &str, partition: i32) -> Option<&Commit> {
-        self.0.get(topic.as_bytes())?.get(&partition)
+        self.topics.get(topic.as_bytes())?.get(&partition)
     }
 }
 
@@ -73,6 +93,7 @@ impl Coordinator {
         let metadata_max_bytes = self.config.offset_metadata_max_bytes.min(MAX_STRING_BYTES);
         let expires_at_ms = (request.retention_time_ms != DEFAULT_RETENTION)
             .then(|| context.wall_clock_ms.saturating_add(request.retention_time_ms).max(0));
+        let most_bytes = self.bytes.saturating_add(self.room_for(group, context));
         let mut codes = Codes::new();
         for asked in &request.topics {
             let topic = find_topic(asked, context.image);
@@ -84,6 +105,14 @@ impl Coordinator {
                     admitted?;
                     if metadata.len() > metadata_max_bytes {
                         return Err(OffsetMetadataTooLarge);
+                    }
+                    // One that takes the place of another needs no room.
+                    let needed = TOPIC_BYTES + topic.name.len() + COMMIT_BYTES + metadata.len();
+                    if self.bytes + needed > most_bytes
+                        && (self.find_commit(group, &topic.name, partition))
+                            .is_none_or(|old| old.metadata.len() < metadata.len())
+                    {
+                        return Err(InvalidCommitOffsetSize);
                     }
                     let commit = Some(Commit {
                         offset: Offset(entry.committed_offset),
@@ -113,8 +142,9 @@ impl Coordinator {
     ) -> Vec<TopicCommits> {
         let none = Offsets::default();
         let offsets = self.groups.get(group.as_bytes()).map_or(&none, |group| &group.offsets);
-        let all =
-            || offsets.0.iter().map(|(topic, it)| (topic.clone(), it.keys().copied().collect()));
+        let all = || {
+            offsets.topics.iter().map(|(topic, it)| (topic.clone(), it.keys().copied().collect()))
+        };
         let topics =
             wanted.unwrap_or_else(|| all().collect()).into_iter().map(|(topic, indexes)| {
                 let commits = indexes.into_iter().map(|it| (it, offsets.get(&topic, it).cloned()));
@@ -156,7 +186,7 @@ impl Coordinator {
     pub fn forget_deleted_topics(&mut self, context: &Context<'_>) {
         let mut stale = Vec::new();
         for (id, group) in &self.groups {
-            for (name, partitions) in &group.offsets.0 {
+            for (name, partitions) in &group.offsets.topics {
                 let from_ms = context.image.topic(name).map(|it| it.commits_count_from_ms());
                 let gone = partitions
                     .iter()
@@ -176,10 +206,13 @@ impl Coordinator {
         partition: i32,
         context: &Context<'_>,
     ) {
-        let found = self.groups.get(group.as_bytes());
-        if found.is_some_and(|group| group.offsets.get(topic, partition).is_some()) {
+        if self.find_commit(group, topic, partition).is_some() {
             self.write(Record::Offset { group, topic, partition, commit: None }, context);
         }
+    }
+
+    fn find_commit(&self, group: &str, topic: &str, partition: i32) -> Option<&Commit> {
+        self.groups.get(group.as_bytes())?.offsets.get(topic, partition)
     }
 
     fn admit_commit(

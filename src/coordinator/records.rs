@@ -62,6 +62,13 @@ pub struct Profile {
     pub session_timeout_ms: i32,
 }
 
+impl Profile {
+    pub(super) fn bytes(&self) -> usize {
+        let instance_id = self.instance_id.as_ref().map_or(0, |id| id.len());
+        instance_id + self.client_id.len() + self.client_host.len()
+    }
+}
+
 impl<'a> Record<'a> {
     pub fn group(&self) -> &'a str {
         let (Self::Offset { group, .. } | Self::Group { group, .. }) = self;
@@ -141,6 +148,15 @@ impl Commit {
 }
 
 impl Snapshot {
+    /// Roughly its memory, though it shares some with the members while they do not change.
+    pub(super) fn bytes(&self) -> usize {
+        let members = self.members.iter().map(|it| {
+            let texts = it.id.len() + it.profile.bytes();
+            size_of::<StoredMember>() + texts + it.subscription.len() + it.assignment.len()
+        });
+        self.protocol_type.len() + members.sum::<usize>()
+    }
+
     fn encode(&self, out: &mut Vec<u8>) {
         out.put_i16(VALUE_VERSION);
         put_string(out, &self.protocol_type);

@@ -3,7 +3,9 @@
 //! [`lifecycle`] is generic, and runs in the simulator too. [`process`] puts it on real cores,
 //! sockets and signals.
 
+mod accepting;
 pub mod admission;
 pub mod lifecycle;
 pub mod lock;
+mod panics;
 pub mod process;

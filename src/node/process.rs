@@ -1,7 +1,6 @@
 //! Runs a broker in this process: takes its directories and ports, starts a shard on each CPU, and
 //! stops them at SIGTERM or Ctrl-C.
 
-use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, ToSocketAddrs};
@@ -20,21 +19,17 @@ use signal_hook::iterator::Signals;
 use socket2::{Domain, Socket, Type};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::{lifecycle, lock};
-use crate::api;
+use super::accepting::accept_forever;
+use super::{lifecycle, lock, panics};
 use crate::config::{BrokerConfig, Listener};
-use crate::ids::ShardId;
 use crate::metadata::Endpoint;
 use crate::metadata::zookeeper::{self, ZooKeeper};
-use crate::runtime::Runtime;
 use crate::runtime::linux::{self, Acceptor, Durability, Linux};
 use crate::shard::{Limits, Seat, Shard};
 use crate::storage::is_out_of_space;
 
 /// The kernel releases a killed broker's lock and ports a moment after it has gone.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
-const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 const LISTEN_BACKLOG: i32 = 4096;
 
 enum Event {
@@ -45,6 +40,7 @@ enum Event {
 
 /// Serves until a signal comes. `on_ready` gets a line that says where.
 pub fn run(config: BrokerConfig, on_ready: impl Fn(&str)) -> anyhow::Result<()> {
+    panics::end_the_process();
     let (events, received) = mpsc::channel();
     let mut signals = Signals::new([SIGTERM, SIGINT])?;
     let signalled = events.clone();
@@ -137,30 +133,6 @@ fn ready_line(first: &Shard<Linux>, addresses: &[String]) -> String {
         first.image().partition_count(),
         roots.join(", "),
     )
-}
-
-/// Deals connections to the shards in turn.
-async fn accept_forever(first: &Rc<Shard<Linux>>, acceptor: Acceptor, listener: Arc<str>) {
-    let mut last_warning = None;
-    let mut warn = |problem: &dyn Display| {
-        if last_warning.is_none_or(|at: Instant| at.elapsed() > WARNING_INTERVAL) {
-            last_warning = Some(Instant::now());
-            tracing::warn!("cannot accept a connection on {listener}: {problem}");
-        }
-    };
-    for to in (0..first.shard_count()).map(ShardId).cycle() {
-        match acceptor.accept().await {
-            Ok(Some(socket)) => api::accept(first, to, socket, listener.clone()).await,
-            Ok(None) => {
-                warn(&"there are as many as the limit on open files allows; raise `ulimit -n`")
-            }
-            Err(error) => {
-                warn(&error);
-                first.runtime.sleep(ACCEPT_BACKOFF).await;
-            }
-        }
-        first.runtime.yield_if_due().await;
-    }
 }
 
 /// A lock does not keep out its own process. Two stores in one directory would overwrite each

@@ -75,7 +75,7 @@ impl From<FrameError> for PeerError {
     fn from(error: FrameError) -> Self {
         match error {
             FrameError::Closed => Self::Closed,
-            FrameError::Stalled { .. } => Self::TimedOut,
+            FrameError::Stalled { .. } | FrameError::Slow { .. } => Self::TimedOut,
             FrameError::Length { .. } => Self::Damaged(error.to_string()),
             FrameError::Io(error) => Self::Io(error),
         }

@@ -16,7 +16,7 @@ use crate::transport::FrameReader;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// The limit on a frame from someone who has not proved the secret yet.
-const MAX_FRAME_BYTES: usize = 1 << 10;
+pub const MAX_GREETING_BYTES: usize = 1 << 10;
 
 /// Connects to the broker `to`.
 pub async fn dial<R: Runtime>(
@@ -31,7 +31,7 @@ pub async fn dial<R: Runtime>(
         let link = Link::new(runtime, runtime.connect(host, port).await?, FrameReader::default());
         let ours = Greeting::new(me, VERSIONS, to, purpose, || runtime.random());
         link.send(ours.encode());
-        let theirs = match link.receive(MAX_FRAME_BYTES).await {
+        let theirs = match link.receive(MAX_GREETING_BYTES).await {
             Err(PeerError::Closed) => Err(PeerError::NoGreeting),
             Err(PeerError::Damaged(_)) => Err(PeerError::NotABroker),
             frame => Greeting::decode(frame?),
@@ -50,7 +50,7 @@ pub async fn answer<R: Runtime>(
     hello: Bytes,
 ) -> Result<(Channel<R>, Purpose), PeerError> {
     in_time(runtime, async {
-        if hello.len() > MAX_FRAME_BYTES {
+        if hello.len() > MAX_GREETING_BYTES {
             return Err(PeerError::NotABroker);
         }
         let theirs = Greeting::decode(hello)?;
@@ -78,7 +78,7 @@ async fn conclude<R: Runtime>(
     let flushed = link.flush().await;
     let version = agreed?;
     flushed?;
-    meeting.check_proof(&me.secret, link.receive(MAX_FRAME_BYTES).await?)?;
+    meeting.check_proof(&me.secret, link.receive(MAX_GREETING_BYTES).await?)?;
     Ok(Channel::new(link, meeting.theirs.run, version))
 }
 

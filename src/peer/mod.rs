@@ -20,7 +20,7 @@ pub use channel::{Channel, DetachedChannel};
 pub use error::PeerError;
 pub use frame::is_hello;
 pub use greeting::{Credentials, Purpose};
-pub use handshake::{answer, dial};
+pub use handshake::{MAX_GREETING_BYTES, answer, dial};
 pub use message::{Copied, Lead, Message, Progress, Stance};
 use peer_generated::wire;
 pub use secret::Secret;

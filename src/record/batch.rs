@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use super::decompress::with_decompressed;
+use super::decompress::{MAX_DECOMPRESSED_BYTES, with_decompressed};
 use super::header::checksum_of;
 use super::{BatchError, BatchHeader, HEADER_BYTES, Record, TimestampType, records};
 
@@ -58,7 +58,16 @@ impl<'a> Batch<'a> {
     /// Lends `read` the encoded records, decompressed.
     #[inline]
     pub(super) fn with_records<T>(&self, read: impl FnOnce(&[u8]) -> T) -> Result<T, BatchError> {
-        with_decompressed(self.header.codec(), &self.bytes[HEADER_BYTES..], read)
+        self.with_records_within(MAX_DECOMPRESSED_BYTES, read)
+    }
+
+    #[inline]
+    pub(super) fn with_records_within<T>(
+        &self,
+        limit: usize,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, BatchError> {
+        with_decompressed(self.header.codec(), &self.bytes[HEADER_BYTES..], limit, read)
     }
 }
 

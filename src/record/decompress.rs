@@ -25,11 +25,12 @@ thread_local! {
     static SCRATCH: Cell<Scratch> = Cell::default();
 }
 
-/// Lends `read` the decompressed form of `stored`.
+/// Lends `read` the decompressed form of `stored`, unless that has more than `limit` bytes.
 #[inline]
 pub fn with_decompressed<T>(
     codec: Codec,
     stored: &[u8],
+    limit: usize,
     read: impl FnOnce(&[u8]) -> T,
 ) -> Result<T, BatchError> {
     if codec == Codec::None {
@@ -37,6 +38,7 @@ pub fn with_decompressed<T>(
     }
     // The scratch is taken and not borrowed, so that `read` may decompress another batch.
     let mut scratch = SCRATCH.take();
+    scratch.output.limit = limit;
     let result = scratch.decompress(codec, stored).map(read);
     if scratch.memory_bytes() <= KEPT_BYTES {
         SCRATCH.set(scratch);
@@ -67,7 +69,7 @@ impl Scratch {
         };
         match outcome {
             Ok(()) => Ok(output.bytes()),
-            Err(Fault::Oversized) => Err(BatchError::Oversized),
+            Err(Fault::Oversized) => Err(BatchError::Oversized(output.limit)),
             Err(Fault::Invalid(reason)) => Err(BatchError::Compression { codec, reason }),
         }
     }
@@ -96,6 +98,7 @@ const SURPLUS: &str = "bytes follow the end of the stream";
 struct Output {
     buffer: Vec<u8>,
     filled: usize,
+    limit: usize,
 }
 
 impl Output {
@@ -108,15 +111,16 @@ impl Output {
         let needed = self.filled + bytes;
         if needed > self.buffer.len() {
             // Doubling stops at the limit, which is then passed by one step at most.
-            let size = needed.next_power_of_two().min(MAX_DECOMPRESSED_BYTES).max(needed);
+            let size = needed.next_power_of_two().min(self.limit).max(needed);
             self.buffer.reserve_exact(size - self.buffer.len());
             self.buffer.resize(size, 0);
         }
-        &mut self.buffer[self.filled..]
+        let end = self.buffer.len().min(self.limit).max(needed);
+        &mut self.buffer[self.filled..end]
     }
 
     fn check_fits(&self, bytes: usize) -> Result<(), Fault> {
-        if self.filled + bytes > MAX_DECOMPRESSED_BYTES { Err(Fault::Oversized) } else { Ok(()) }
+        if self.filled + bytes > self.limit { Err(Fault::Oversized) } else { Ok(()) }
     }
 
     fn advance(&mut self, bytes: usize) -> Result<(), Fault> {
@@ -272,7 +276,7 @@ mod tests {
     }
 
     fn decompressed(codec: Codec, stored: &[u8]) -> Result<Vec<u8>, BatchError> {
-        with_decompressed(codec, stored, <[u8]>::to_vec)
+        with_decompressed(codec, stored, MAX_DECOMPRESSED_BYTES, <[u8]>::to_vec)
     }
 
     fn is_invalid(codec: Codec, stored: &[u8]) -> bool {
@@ -324,12 +328,17 @@ mod tests {
     fn a_bomb_is_refused_and_its_memory_is_given_back() {
         let zeros = vec![0; MAX_DECOMPRESSED_BYTES + 1];
         for codec in CODECS {
-            let outcome = with_decompressed(codec, &compressed(codec, &zeros), <[u8]>::len);
-            assert_eq!(outcome, Err(BatchError::Oversized), "{codec}");
+            let outcome = with_decompressed(
+                codec,
+                &compressed(codec, &zeros),
+                MAX_DECOMPRESSED_BYTES,
+                <[u8]>::len,
+            );
+            assert_eq!(outcome, Err(BatchError::Oversized(MAX_DECOMPRESSED_BYTES)), "{codec}");
             assert_eq!(SCRATCH.take().memory_bytes(), 0);
         }
         let largest = compressed(Codec::Zstd, &zeros[1..]);
-        let outcome = with_decompressed(Codec::Zstd, &largest, <[u8]>::len);
+        let outcome = with_decompressed(Codec::Zstd, &largest, MAX_DECOMPRESSED_BYTES, <[u8]>::len);
         assert_eq!(outcome, Ok(MAX_DECOMPRESSED_BYTES));
     }
 
@@ -342,7 +351,7 @@ mod tests {
     #[test]
     fn a_reader_may_decompress_another_batch() {
         let (outer, inner) = (compressed(Codec::Zstd, b"outer"), compressed(Codec::Zstd, b"inner"));
-        let both = with_decompressed(Codec::Zstd, &outer, |outer| {
+        let both = with_decompressed(Codec::Zstd, &outer, 5, |outer| {
             [&decompressed(Codec::Zstd, &inner).unwrap(), outer].concat()
         });
         assert_eq!(both.unwrap(), b"innerouter");

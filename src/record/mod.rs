@@ -19,7 +19,7 @@ pub use codec::{Codec, UnknownCodec};
 pub use decompress::MAX_DECOMPRESSED_BYTES;
 pub use header::{BatchHeader, HEADER_BYTES, NO_TIMESTAMP, TimestampType, stamp};
 pub use records::{Header, Record};
-pub use validation::{Rejection, Rules, validate};
+pub use validation::{Rejection, Rules, validate, validate_within};
 
 /// Why some bytes are not a batch.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,11 +39,8 @@ pub enum BatchError {
     Checksum { stored: u32, computed: u32 },
     #[error("the batch's records are not valid {codec}: {reason}")]
     Compression { codec: Codec, reason: String },
-    #[error(
-        "the batch's records decompress to more than {MAX_DECOMPRESSED_BYTES} bytes; \
-         send smaller batches"
-    )]
-    Oversized,
+    #[error("the batch's records decompress to more than {0} bytes; send smaller batches")]
+    Oversized(usize),
     #[error("record {0} of the batch is missing or malformed")]
     Record(i32),
     #[error("the batch states {0} records, which does not account for its bytes")]

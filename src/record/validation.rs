@@ -6,7 +6,10 @@ use bytes::{Bytes, BytesMut};
 use kafka_protocol::ResponseError;
 
 use super::builder::assemble;
-use super::{Batch, BatchError, BatchHeader, Codec, NO_TIMESTAMP, TimestampType, records};
+use super::{
+    Batch, BatchError, BatchHeader, Codec, MAX_DECOMPRESSED_BYTES, NO_TIMESTAMP, TimestampType,
+    records,
+};
 use crate::ids::Offset;
 
 /// What a topic's settings demand of a batch.
@@ -33,6 +36,16 @@ pub struct Rejection {
 /// Checks what a Produce request holds for one partition, and returns the batch to append: `records`
 /// itself, unless its largest timestamp, timestamp type or codec had to change.
 pub fn validate(records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes, Rejection> {
+    validate_within(records, rules, now_ms, MAX_DECOMPRESSED_BYTES)
+}
+
+/// The same for records that may decompress to `limit` bytes.
+pub fn validate_within(
+    records: Bytes,
+    rules: &Rules,
+    now_ms: i64,
+    limit: usize,
+) -> Result<Bytes, Rejection> {
     let batch = Batch::parse(&records)?;
     let sent = batch.header();
     if sent.size() != records.len() {
@@ -46,7 +59,7 @@ pub fn validate(records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes, Rej
     check_header(sent, rules)?;
 
     let codec = rules.codec.unwrap_or(sent.codec());
-    let correction = batch.with_records(|encoded| {
+    let correction = batch.with_records_within(limit, |encoded| {
         let largest = check_records(sent, encoded, rules, now_ms)?;
         let max_timestamp = match rules.timestamp_type {
             TimestampType::CreateTime => largest,
@@ -197,7 +210,7 @@ impl From<BatchError> for Rejection {
                 reject(ResponseError::CorruptMessage, fault)
             }
             BatchError::Codec(_) => reject(ResponseError::UnsupportedCompressionType, fault),
-            BatchError::Oversized => reject(ResponseError::MessageTooLarge, fault),
+            BatchError::Oversized(_) => reject(ResponseError::MessageTooLarge, fault),
         }
     }
 }

@@ -1,23 +1,27 @@
 //! Counts one core's bytes in use against a limit, and makes newcomers wait for room.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use tokio::sync::Notify;
+use tokio::sync::oneshot;
+
+/// Charges that are to grow beyond the limit queue by these sizes, so that a large one which has
+/// stalled holds up no small one.
+const SIZE_CLASSES: [usize; 3] = [8 << 10, 128 << 10, 2 << 20];
 
 pub struct Budget {
     limit: usize,
     used: Cell<usize>,
-    /// Whether a charge has leave to grow beyond the limit.
-    overdrawn: Cell<bool>,
-    waiting: Cell<bool>,
-    freed: Notify,
+    /// A bit for each size class in which a charge has leave to grow beyond the limit.
+    overdrafts: Cell<u8>,
+    /// Each is woken by being dropped.
+    waiters: RefCell<Vec<oneshot::Sender<()>>>,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Rc<Self> {
-        let (overdrawn, waiting) = (Cell::new(false), Cell::new(false));
-        Rc::new(Self { limit, used: Cell::new(0), overdrawn, waiting, freed: Notify::new() })
+        let (used, overdrafts, waiters) = Default::default();
+        Rc::new(Self { limit, used, overdrafts, waiters })
     }
 
     pub fn limit(&self) -> usize {
@@ -26,6 +30,11 @@ impl Budget {
 
     pub fn available(&self) -> usize {
         self.limit.saturating_sub(self.used.get())
+    }
+
+    /// Whether somebody waits for room.
+    pub fn is_contended(&self) -> bool {
+        self.waiters.borrow().iter().any(|waiter| !waiter.is_closed())
     }
 
     /// Waits until `bytes` fit, or half of the limit is free. Small charges overtake large ones,
@@ -37,15 +46,30 @@ impl Budget {
         self.charge(bytes)
     }
 
+    /// Waits until anything at all is free, for a use whose size is known only afterwards.
+    pub async fn room(&self) {
+        while self.available() == 0 {
+            self.next_release().await;
+        }
+    }
+
     /// Counts memory that is in use already, even beyond the limit.
     pub fn charge(self: &Rc<Self>, bytes: usize) -> Charge {
         self.used.set(self.used.get() + bytes);
-        Charge { budget: self.clone(), bytes, overdraws: false }
+        Charge { budget: self.clone(), bytes, overdraft: 0 }
     }
 
     async fn next_release(&self) {
-        self.waiting.set(true);
-        self.freed.notified().await;
+        let (waiter, released) = oneshot::channel();
+        self.waiters.borrow_mut().push(waiter);
+        let _ = released.await;
+    }
+
+    /// Those who find no room queue again as they were woken, so the newest and the oldest get the
+    /// first look in turn. A crowd that came earlier then does not keep a newcomer out.
+    fn release(&self, bytes: usize) {
+        self.used.update(|used| used - bytes);
+        self.waiters.take().into_iter().rev().for_each(drop);
     }
 }
 
@@ -53,7 +77,8 @@ impl Budget {
 pub struct Charge {
     budget: Rc<Budget>,
     bytes: usize,
-    overdraws: bool,
+    /// Its bit in the budget's overdrafts, if it has one.
+    overdraft: u8,
 }
 
 impl Charge {
@@ -61,29 +86,42 @@ impl Charge {
         self.bytes
     }
 
-    /// Waits for room for `bytes` more. One charge at a time may go beyond the limit, so that
-    /// charges that must all grow before any is dropped do not wait for each other for ever.
-    pub async fn grow(&mut self, bytes: usize) {
+    /// Whether it has leave to grow beyond the limit.
+    pub fn is_overdrawn(&self) -> bool {
+        self.overdraft != 0
+    }
+
+    /// Follows memory that has grown or shrunk already, even beyond the limit.
+    pub fn set(&mut self, bytes: usize) {
+        match std::mem::replace(&mut self.bytes, bytes) {
+            before if before > bytes => self.budget.release(before - bytes),
+            before => self.budget.used.update(|used| used + bytes - before),
+        }
+    }
+
+    /// Waits for room for `bytes` more, on the way to `final_bytes`. One charge of a size at a time
+    /// may go beyond the limit, so that charges that must all grow before any is dropped do not
+    /// wait for each other for ever.
+    pub async fn grow(&mut self, bytes: usize, final_bytes: usize) {
         let budget = &self.budget;
-        while bytes > budget.available() && !self.overdraws {
-            self.overdraws = !budget.overdrawn.replace(true);
-            if !self.overdraws {
+        while bytes > budget.available() && self.overdraft == 0 {
+            let class = 1 << SIZE_CLASSES.partition_point(|&most| most < final_bytes);
+            if budget.overdrafts.get() & class == 0 {
+                budget.overdrafts.update(|taken| taken | class);
+                self.overdraft = class;
+            } else {
                 budget.next_release().await;
             }
         }
-        budget.used.update(|used| used + bytes);
-        self.bytes += bytes;
+        self.set(self.bytes + bytes);
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.budget.used.set(self.budget.used.get() - self.bytes);
-        if self.overdraws {
-            self.budget.overdrawn.set(false);
-        }
-        if self.budget.waiting.replace(false) {
-            self.budget.freed.notify_waiters();
+        if self.bytes > 0 {
+            self.budget.overdrafts.update(|taken| taken & !self.overdraft);
+            self.budget.release(self.bytes);
         }
     }
 }
@@ -97,12 +135,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_growing_charge_at_a_time_passes_the_limit() {
+    fn one_growing_charge_of_a_size_at_a_time_passes_the_limit() {
         let budget = Budget::new(100);
         let (mut first, mut second) = (budget.charge(50), budget.charge(50));
-        assert!(first.grow(500).now_or_never().is_some());
-        let mut growth = pin!(second.grow(500));
+        assert!(first.grow(500, 550).now_or_never().is_some());
+        let mut growth = pin!(second.grow(500, 550));
         assert!(growth.as_mut().now_or_never().is_none());
+        assert!(budget.is_contended());
+        assert!(budget.charge(0).grow(500, 1 << 20).now_or_never().is_some());
         drop(first);
         assert!(growth.now_or_never().is_some());
     }

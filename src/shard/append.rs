@@ -106,7 +106,7 @@ impl<R: Runtime> Shard<R> {
 
     fn refusal(&self, cause: AppendError, partition: PartitionId) -> Refusal {
         let AppendError::Sequence(sequence) = &cause else {
-            return unavailable(ResponseError::KafkaStorageError);
+            return Refusal::new(ResponseError::KafkaStorageError, cause.to_string());
         };
         let reuses_name =
             self.image().topic_by_id(partition.topic).is_some_and(|it| it.reuses_name);

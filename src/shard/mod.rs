@@ -23,7 +23,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
-use tokio::sync::oneshot;
+use tokio::sync::{Mutex, oneshot};
 
 pub use append::{Acknowledgement, Append, Stored};
 pub use control::{Joining, Outcomes};
@@ -57,6 +57,16 @@ pub struct Shard<R: Runtime> {
     pub requests: Rc<Budget>,
     /// Charged from then until the reply has been sent.
     pub replies: Rc<Budget>,
+    /// Charged for a read that has brought several requests, until the last has its reply.
+    pub read_ahead: Rc<Budget>,
+    /// Charged for the partitions that fetches keep in their sessions, or wait for.
+    pub sessions: Rc<Budget>,
+    /// Held while a reply is made whose size follows from what is stored, and not from its request.
+    pub survey_turn: Mutex<()>,
+    /// Held while a batch is checked that decompresses to far more than its size.
+    pub inflation_turn: Mutex<()>,
+    /// Charged for the requests that have that turn, or wait for it.
+    pub inflating: Rc<Budget>,
     pub limits: Limits,
     mailboxes: Arc<[Mailbox<Self>]>,
     run: Cell<BrokerRun>,
@@ -110,6 +120,11 @@ impl<R: Runtime> Seat<R> {
             arriving: Budget::new(self.limits.request_bytes),
             requests: Budget::new(self.limits.request_bytes),
             replies: Budget::new(self.limits.reply_bytes),
+            read_ahead: Budget::new(self.limits.read_ahead_bytes),
+            sessions: Budget::new(self.limits.session_bytes),
+            survey_turn: Mutex::new(()),
+            inflation_turn: Mutex::new(()),
+            inflating: Budget::new(self.limits.request_bytes / 2),
             limits: self.limits,
             mailboxes: self.mailboxes,
             run: Cell::new(BrokerRun { id: BrokerId::NOBODY, incarnation: Incarnation(0) }),
@@ -119,7 +134,7 @@ impl<R: Runtime> Seat<R> {
             stores: RefCell::default(),
             partitions: RefCell::default(),
             deletions: Deletions::default(),
-            coordinators: Coordinators::default(),
+            coordinators: Coordinators::new(self.limits.group_bytes),
             agenda: Agenda::new(),
             downlinks: Downlinks::default(),
             stopping: Cell::new(false),

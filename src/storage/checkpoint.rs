@@ -122,6 +122,7 @@ impl<R: Runtime> Store<R> {
         })
         .await?;
         self.unless_failed()?;
+        self.count_producers();
         let mut contents = contents.into_inner();
         let (checksum, body) = contents.split_at_mut(4);
         checksum.copy_from_slice(&crc32fast::hash(body).to_le_bytes());
@@ -163,7 +164,7 @@ impl<R: Runtime> Store<R> {
         let summary = &mut state.summary;
         summary.watermark = watermark.unwrap_or(summary.watermark).min(summary.end);
         let now_ms = self.runtime.wall_clock_ms();
-        let expiration_ms = self.limits.producer_expiration.as_millis().try_into();
+        let expiration_ms = self.producer_expiration().as_millis().try_into();
         summary.producers.forget_idle_since(now_ms - expiration_ms.unwrap_or(i64::MAX));
         if now_ms - summary.active().last_append_ms > DELAY.as_millis() as i64
             && state.tail.bytes() == 0

@@ -55,6 +55,7 @@ impl<R: Runtime> Store<R> {
             let end = base + i64::from(header.last_offset_delta()) + 1;
             return Ok(Appended { base, end, max_timestamp });
         }
+        self.admit_producer(&state.summary.producers, header)?;
         self.unwritten_bytes.set(self.unwritten_bytes.get() + batch.len());
         self.gauge.charge(&state, batch.len());
         let appended = state.push(batch, epoch, now_ms);

@@ -46,6 +46,11 @@ pub struct Appended {
 pub enum AppendError {
     #[error("the partition's storage has failed; see the broker's log")]
     Offline,
+    #[error(
+        "the broker remembers as many idempotent producers as it can; reuse producers, or raise \
+         memory.limit.bytes"
+    )]
+    Crowded,
     #[error(transparent)]
     Sequence(#[from] SequenceError),
 }

@@ -11,6 +11,7 @@
 
 mod alignment;
 mod cache;
+mod census;
 mod checkpoint;
 mod chunk;
 mod commit;

@@ -123,6 +123,14 @@ impl Producers {
         }
     }
 
+    pub fn count(&self) -> usize {
+        self.known.0.len()
+    }
+
+    pub fn knows(&self, id: ProducerId) -> bool {
+        self.known.0.contains_key(&id)
+    }
+
     /// Accounts for a batch that is in the log.
     pub fn record(&mut self, batch: &BatchHeader, now_ms: i64) {
         let Some(id) = batch.producer_id().filter(|_| !batch.is_control()) else { return };

@@ -38,6 +38,8 @@ pub struct StoreLimits {
     pub open_files: NonZeroUsize,
     /// For the keys of one pass.
     pub compaction_bytes: usize,
+    /// Idempotent producers, each counted once for every log that remembers it.
+    pub producers: usize,
     pub producer_expiration: Duration,
     pub retention_interval: Duration,
     pub compaction_interval: Duration,
@@ -52,6 +54,7 @@ pub struct Store<R: Runtime> {
     pub(super) failed: Cell<bool>,
     pub(super) closing: Cell<bool>,
     pub(super) gauge: Gauge,
+    pub(super) producer_count: Cell<usize>,
 
     pub(super) journal: Rc<Journal<R>>,
     pub(super) commit_queue: RefCell<VecDeque<Rc<Log>>>,
@@ -93,6 +96,7 @@ impl<R: Runtime> Store<R> {
             failed: Cell::new(false),
             closing: Cell::new(false),
             gauge: Gauge::new(directory),
+            producer_count: Cell::new(0),
             commit_queue: RefCell::default(),
             commit_wanted: Notify::new(),
             unwritten_bytes: Cell::new(0),

@@ -13,6 +13,8 @@ use crate::runtime::Stream;
 const MAX_PARTS: usize = 1024;
 /// No socket takes more at once, so listing further parts would be wasted.
 const MAX_CALL_BYTES: usize = 4 << 20;
+/// An idle connection keeps room for no more.
+const KEPT_PARTS: usize = 32;
 
 /// The parts of a frame, its length prefix included.
 pub type Frame = SmallVec<[Bytes; 1]>;
@@ -62,6 +64,7 @@ impl FrameWriter {
                 part.advance(sent);
             }
         }
+        self.parts.shrink_to(KEPT_PARTS);
         Poll::Ready(Ok(()))
     }
 }

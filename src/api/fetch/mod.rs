@@ -37,17 +37,21 @@ async fn respond<R: Runtime>(call: &Call<R>, request: FetchRequest) -> Frame {
         read_committed: request.isolation_level == READ_COMMITTED,
     };
     let kept = &call.client.state.fetch_session;
-    let session = match FetchSession::open(kept, &request, call.version, &shard.runtime) {
+    let room_bytes = shard.sessions.available();
+    let opened = FetchSession::open(kept, &request, call.version, room_bytes, &shard.runtime);
+    call.client.charge_for_session();
+    let session = match opened {
         Ok(session) => session,
         Err(error) => return response.encode(error.code(), 0, &[]),
     };
+    let _in_use = shard.sessions.charge(if session.may_wait() { session.bytes() } else { 0 });
     let max_bytes = (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes);
     let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
     let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
     drop(request);
 
     let limits = FetchLimits { min_bytes, max_bytes };
-    let may_wait = min_bytes > 0 && !max_wait.is_zero() && !session.is_empty();
+    let may_wait = min_bytes > 0 && !max_wait.is_zero() && session.may_wait();
     let bell = may_wait.then(|| Bell::new(min_bytes));
     let mut results = read(call, &session, limits, bell.as_ref()).await;
     if let Some(bell) = bell {
@@ -56,13 +60,14 @@ async fn respond<R: Runtime>(call: &Call<R>, request: FetchRequest) -> Frame {
         if !failed && available_bytes < min_bytes {
             bell.add(available_bytes);
             drop(results);
-            bell.rung().or(shard.runtime.sleep(max_wait)).await;
+            call.parked(bell.rung().or(shard.runtime.sleep(max_wait))).await;
             results = read(call, &session, limits, None).await;
         }
     }
 
     let frame = response.encode(0, session.id(), &session.to_report(&results));
     session.close(kept, &results);
+    call.client.charge_for_session();
     frame
 }
 
@@ -74,11 +79,13 @@ async fn read<R: Runtime>(
     bell: Option<&Arc<Bell>>,
 ) -> Vec<Fetched> {
     let shard = call.shard();
+    shard.replies.room().await;
     // Half of what is free, so that neither many fetches nor a few stalled ones use it all up.
     let allowance = (shard.replies.available() / 2).max(LEAST_ALLOWANCE_BYTES);
     let wished = session.partitions().map(|(_, wish)| wish.max_bytes).sum();
     limits.max_bytes = limits.max_bytes.min(wished).min(allowance);
-    let _reading = shard.replies.charge(limits.max_bytes);
+    // The first batch comes whole, however little is asked for.
+    let _reading = shard.replies.charge(limits.max_bytes.max(LEAST_ALLOWANCE_BYTES));
     let image = shard.image();
     let mut results = vec![Fetched::failed(ResponseError::UnknownServerError); session.len()];
     let mut targets = ByShard::default();

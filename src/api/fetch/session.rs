@@ -19,8 +19,10 @@ const FIRST_VERSION_WITH_IDS: i16 = 13;
 const NO_SESSION: i32 = 0;
 const OPENING_EPOCH: i32 = 0;
 const CLOSING_EPOCH: i32 = -1;
-/// A session that grows past this is dropped.
-const MAX_PARTITIONS: usize = 200_000;
+/// Roughly what a partition takes in a session, and in a fetch that reads or watches it.
+const PARTITION_BYTES: usize = 192;
+/// A session of this size is a part of what any connection may hold.
+const SMALL_BYTES: usize = 1 << 10;
 
 pub type Key = (TopicRef, i32);
 
@@ -39,22 +41,34 @@ pub struct FetchSession {
     next_epoch: i32,
     by_id: bool,
     partitions: IndexMap<Key, Wish, FxBuildHasher>,
+    bytes: usize,
+    /// Whether there is memory for it to stay, or to wait.
+    fits: bool,
 }
 
 impl FetchSession {
-    /// Takes the session that `request` continues from `kept`, or makes one for it.
+    /// Takes the session that `request` continues from `kept`, or makes one for it. Beyond
+    /// `room_bytes` no session is opened, and one that grows is dropped.
     pub fn open(
         kept: &Cell<Option<Self>>,
         request: &FetchRequest,
         version: i16,
+        room_bytes: usize,
         runtime: &impl Runtime,
     ) -> Result<Self, ResponseError> {
         let by_id = version >= FIRST_VERSION_WITH_IDS;
         let mut other = kept.take();
         let named = other.take_if(|session| session.id == request.session_id);
         kept.set(other);
-        let new =
-            |id| Self { id, next_epoch: OPENING_EPOCH, by_id, partitions: IndexMap::default() };
+        let room_bytes = room_bytes + named.as_ref().map_or(0, Self::bytes);
+        let new = |id| Self {
+            id,
+            next_epoch: OPENING_EPOCH,
+            by_id,
+            partitions: IndexMap::default(),
+            bytes: 0,
+            fits: true,
+        };
         let mut session = match (request.session_epoch, named) {
             (CLOSING_EPOCH, _) => new(NO_SESSION),
             (OPENING_EPOCH, _) => new((runtime.random() >> 33).max(1) as i32),
@@ -70,13 +84,17 @@ impl FetchSession {
         };
         session.next_epoch = session.next_epoch.checked_add(1).unwrap_or(1);
         session.update(request);
-        if session.len() > MAX_PARTITIONS {
-            return Err(ResponseError::FetchSessionIdNotFound);
+        if session.bytes > room_bytes.max(SMALL_BYTES) {
+            if !matches!(request.session_epoch, OPENING_EPOCH | CLOSING_EPOCH) {
+                return Err(ResponseError::FetchSessionIdNotFound);
+            }
+            (session.id, session.fits) = (NO_SESSION, false);
         }
         Ok(session)
     }
 
     fn update(&mut self, request: &FetchRequest) {
+        let known = self.len();
         for topic in &request.topics {
             let reference = TopicRef::new(self.by_id, &topic.topic, topic.topic_id);
             for asked in &topic.partitions {
@@ -93,7 +111,23 @@ impl FetchSession {
         let forgotten: FxHashSet<Key> = forgotten.collect();
         if !forgotten.is_empty() {
             self.partitions.retain(|key, _| !forgotten.contains(key));
+            self.partitions.shrink_to(2 * self.len());
         }
+        if self.len() != known || !forgotten.is_empty() {
+            let names = self.partitions.keys().map(|(topic, _)| match topic {
+                TopicRef::Name(name) => name.len(),
+                TopicRef::Id(_) => 0,
+            });
+            self.bytes = self.len() * PARTITION_BYTES + names.sum::<usize>();
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn may_wait(&self) -> bool {
+        self.fits && !self.partitions.is_empty()
     }
 
     pub fn id(&self) -> i32 {
@@ -102,10 +136,6 @@ impl FetchSession {
 
     pub fn len(&self) -> usize {
         self.partitions.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.partitions.is_empty()
     }
 
     pub fn partitions(&self) -> impl Iterator<Item = (&Key, &Wish)> {

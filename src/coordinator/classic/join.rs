@@ -15,7 +15,7 @@ use uuid::Uuid;
 use uuid::fmt::Hyphenated;
 
 use super::members::{Identity, Member, Protocols};
-use super::{ClassicGroup, MAX_GROUP_BYTES, State, Timeout, Turn, millis};
+use super::{ClassicGroup, MAX_GROUP_BYTES, State, Timeout, Turn, millis, pending_bytes};
 use crate::coordinator::effects::{Promise, Waiter};
 use crate::coordinator::records::Profile;
 use crate::coordinator::wire::MAX_STRING_BYTES;
@@ -124,7 +124,11 @@ impl ClassicGroup {
             _ => (known.is_some(), self.members.len()),
         };
         let bytes = self.members.bytes() - known.map_or(0, Member::bytes) + applicant.bytes();
-        if (has_place || taken < turn.config.max_size) && bytes <= MAX_GROUP_BYTES {
+        let growth = applicant.memory_bytes().saturating_sub(known.map_or(0, Member::memory_bytes));
+        if (has_place || taken < turn.config.max_size)
+            && bytes <= MAX_GROUP_BYTES
+            && growth <= turn.room_bytes
+        {
             return Ok(());
         }
         self.withdraw_id(&applicant.id, turn);
@@ -144,6 +148,7 @@ impl ClassicGroup {
     ) {
         let (id, deadline) =
             (applicant.id, turn.now + millis(applicant.profile.session_timeout_ms));
+        self.pending_bytes += pending_bytes(&id);
         let timer = self.pending.entry(id.clone()).or_default();
         turn.set_timer(timer, deadline, || Timeout::PendingId(id.clone()));
         self.pending_awaited_until = Some(turn.now + PENDING_ID_PATIENCE);

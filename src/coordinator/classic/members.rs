@@ -73,6 +73,15 @@ impl Member {
             self.protocols.iter().map(|(name, subscription)| name.len() + subscription.len());
         2 * self.id.len() + self.profile.client_id.len() + protocols.sum::<usize>()
     }
+
+    /// Roughly its memory, with its timer and its places in tables that have room to grow.
+    pub fn memory_bytes(&self) -> usize {
+        const PROTOCOL_BYTES: usize = 256;
+        3 * size_of::<Self>()
+            + self.protocols.len() * PROTOCOL_BYTES
+            + self.profile.bytes()
+            + self.bytes()
+    }
 }
 
 #[derive(Default)]
@@ -83,6 +92,7 @@ pub struct Members {
     support: HashMap<StrBytes, usize>,
     joined: usize,
     bytes: usize,
+    memory_bytes: usize,
 }
 
 impl Members {
@@ -101,6 +111,10 @@ impl Members {
 
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.memory_bytes
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Member> {
@@ -142,6 +156,7 @@ impl Members {
         }
         self.joined += usize::from(member.join.is_some());
         self.bytes += member.bytes();
+        self.memory_bytes += member.memory_bytes();
         self.by_id.insert(member.id.clone(), member);
     }
 
@@ -158,6 +173,12 @@ impl Members {
         }
         self.joined -= usize::from(member.join.is_some());
         self.bytes -= member.bytes();
+        self.memory_bytes -= member.memory_bytes();
+        if self.len() < self.by_id.capacity() / 8 {
+            self.by_id.shrink_to_fit();
+            self.ids_by_instance.shrink_to_fit();
+            self.support.shrink_to_fit();
+        }
         Some(member)
     }
 

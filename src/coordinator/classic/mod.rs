@@ -48,6 +48,7 @@ pub struct ClassicGroup {
     members: Members,
     /// Ids that were handed out, and with which nobody has joined yet.
     pending: HashMap<StrBytes, Option<TimerKey>>,
+    pending_bytes: usize,
     /// Until then a rebalance waits for those who got such an id.
     pending_awaited_until: Option<Instant>,
     /// Ends the wait for joins, and after that the wait for syncs.
@@ -82,6 +83,10 @@ pub struct Turn<'a> {
     config: &'a GroupConfig,
     timers: &'a mut Timers,
     output: &'a mut Output,
+    /// By how much the group may grow.
+    room_bytes: usize,
+    /// What its last snapshot takes.
+    stored_bytes: usize,
     /// To be written when the turn ends.
     snapshot: Option<Snapshot>,
 }
@@ -105,6 +110,7 @@ impl Coordinator {
         context: &Context<'_>,
         act: impl FnOnce(&mut ClassicGroup, &mut Turn<'_>) -> T,
     ) -> T {
+        let room_bytes = self.room_for(id, context);
         let index = self.find_or_add(id);
         let (key, group) = self.groups.get_index_mut(index).expect("it has just been found");
         let mut turn = Turn {
@@ -114,12 +120,14 @@ impl Coordinator {
             config: &self.config,
             timers: &mut self.timers,
             output: &mut self.output,
+            room_bytes,
+            stored_bytes: group.snapshot_bytes,
             snapshot: None,
         };
         let outcome = act(&mut group.membership, &mut turn);
         match turn.snapshot {
             snapshot @ Some(_) => self.write(Record::Group { group: id, snapshot }, context),
-            None => self.drop_if_vacant(index),
+            None => self.settle(index),
         }
         outcome
     }
@@ -128,6 +136,11 @@ impl Coordinator {
 impl ClassicGroup {
     pub fn is_empty(&self) -> bool {
         self.state == State::Empty
+    }
+
+    /// Roughly its memory, without the assignments, which its snapshot shares.
+    pub fn bytes(&self) -> usize {
+        self.protocol_type.len() + self.members.memory_bytes() + self.pending_bytes
     }
 
     /// Has no member, and expects none.
@@ -189,6 +202,11 @@ impl ClassicGroup {
     fn is_leader(&self, id: &StrBytes) -> bool {
         self.leader.as_ref() == Some(id)
     }
+}
+
+/// Roughly what an id takes that was handed out, with its timer.
+fn pending_bytes(id: &str) -> usize {
+    384 + id.len()
 }
 
 fn millis(timeout_ms: i32) -> Duration {

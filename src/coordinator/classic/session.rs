@@ -11,7 +11,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::join::refusal;
 use super::members::{Identity, Member};
-use super::{ClassicGroup, State, Timeout, Turn, millis};
+use super::{ClassicGroup, State, Timeout, Turn, millis, pending_bytes};
 use crate::coordinator::{Codes, Context, Coordinator, check_group_id, code};
 
 /// A client whose first join has waited this long has given up, and is trying with another id.
@@ -71,12 +71,19 @@ impl ClassicGroup {
     }
 
     pub fn withdraw_ids(&mut self, turn: &mut Turn<'_>) {
-        self.pending.drain().for_each(|(_, mut timer)| turn.timers.cancel(&mut timer));
+        std::mem::take(&mut self.pending).values_mut().for_each(|timer| turn.timers.cancel(timer));
+        self.pending_bytes = 0;
     }
 
     /// Returns whether the id was pending.
     pub(super) fn withdraw_id(&mut self, id: &StrBytes, turn: &mut Turn<'_>) -> bool {
-        self.pending.remove(id).map(|mut timer| turn.timers.cancel(&mut timer)).is_some()
+        let Some(mut timer) = self.pending.remove(id) else { return false };
+        turn.timers.cancel(&mut timer);
+        self.pending_bytes -= pending_bytes(id);
+        if self.pending.len() < self.pending.capacity() / 8 {
+            self.pending.shrink_to_fit();
+        }
+        true
     }
 
     pub(super) fn current_member(

@@ -55,10 +55,12 @@ impl ClassicGroup {
     /// A member that the leader has left out gets an empty assignment.
     fn assign(&mut self, assignments: &[SyncGroupRequestAssignment], turn: &mut Turn<'_>) {
         let bytes: usize = assignments.iter().map(|entry| entry.assignment.len()).sum();
-        if bytes > MAX_GROUP_BYTES {
+        // They take the place of the stored ones.
+        let limit = MAX_GROUP_BYTES.min(turn.room_bytes.saturating_add(turn.stored_bytes));
+        if bytes > limit {
             tracing::warn!(
-                "group {:?}: the assignment has {bytes} bytes, and the limit is {MAX_GROUP_BYTES}; \
-                 split the group",
+                "group {:?}: the assignment has {bytes} bytes, and the limit is {limit}; \
+                 split the group, or raise memory.limit.bytes",
                 turn.group
             );
             self.members.iter_mut().for_each(|it| it.refuse_sync(UnknownServerError, turn));

@@ -148,6 +148,8 @@ impl Rig {
     fn run<T>(&mut self, handler: impl FnOnce(&mut Coordinator, &Context<'_>) -> T) -> T {
         let wall_clock_ms = 1_800_000_000_000 + self.elapsed.as_millis() as i64;
         let context = Context {
+            room_bytes: usize::MAX,
+            reserved_bytes: 0,
             now: self.start + self.elapsed,
             wall_clock_ms,
             image: &self.image,

@@ -1,11 +1,12 @@
 //! Direct I/O through io_uring, and everything else about files on the blocking threads.
 
+use std::cell::Cell;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use glommio::io::{DmaBuffer, DmaFile, OpenOptions};
@@ -14,7 +15,11 @@ use super::{Linux, loans};
 use crate::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush, Runtime, Space};
 
 const DESCRIPTOR_RETRY: Duration = Duration::from_millis(10);
-const DESCRIPTOR_PATIENCE: Duration = Duration::from_secs(60);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+
+thread_local! {
+    static LAST_WARNING: Cell<Option<Instant>> = const { Cell::new(None) };
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Durability {
@@ -45,14 +50,20 @@ fn cause(error: glommio::GlommioError<()>) -> io::Error {
 }
 
 impl Linux {
-    /// Repeats `attempt` for a while if descriptors have run out. It has then changed nothing.
+    /// Repeats `attempt` for as long as descriptors have run out, since the disk is not at fault and
+    /// an error would take it out of service. Such an attempt has changed nothing.
     async fn patiently<T>(&self, attempt: impl AsyncFn() -> io::Result<T>) -> io::Result<T> {
-        let deadline = self.now() + DESCRIPTOR_PATIENCE;
         loop {
             let outcome = attempt().await;
             let code = outcome.as_ref().err().and_then(io::Error::raw_os_error);
-            if !matches!(code, Some(libc::EMFILE | libc::ENFILE)) || self.now() > deadline {
+            if !matches!(code, Some(libc::EMFILE | libc::ENFILE)) {
                 return outcome;
+            }
+            if LAST_WARNING.get().is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
+                LAST_WARNING.set(Some(self.now()));
+                tracing::warn!(
+                    "a file waits to be opened, for lack of descriptors; raise `ulimit -n`"
+                );
             }
             self.sleep(DESCRIPTOR_RETRY).await;
         }

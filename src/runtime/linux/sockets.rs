@@ -23,7 +23,7 @@ pub struct Acceptor {
 /// A connection that belongs to no core.
 pub struct Socket {
     socket: net::TcpStream,
-    /// The few connections that the broker opens itself need none.
+    /// Connections between brokers need none.
     permit: Option<OwnedSemaphorePermit>,
 }
 
@@ -37,6 +37,10 @@ impl Socket {
         SockRef::from(&socket).set_keepalive(true)?;
         Ok(Self { socket, permit })
     }
+
+    pub fn has_permit(&self) -> bool {
+        self.permit.is_some()
+    }
 }
 
 impl Acceptor {
@@ -45,9 +49,8 @@ impl Acceptor {
         Ok(Self { listener: PollableFd::new(listener)?, permits })
     }
 
-    /// `None` for a connection that was closed for lack of a permit. No connection is lost when the
-    /// future is dropped.
-    pub async fn accept(&self) -> io::Result<Option<Socket>> {
+    /// The connection gets a permit if one is left. None is lost when the future is dropped.
+    pub async fn accept(&self) -> io::Result<Socket> {
         let socket = loop {
             match self.listener.get_ref().accept() {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -56,8 +59,7 @@ impl Acceptor {
                 accepted => break accepted?.0,
             }
         };
-        let Ok(permit) = self.permits.clone().try_acquire_owned() else { return Ok(None) };
-        Socket::new(socket, Some(permit)).map(Some)
+        Socket::new(socket, self.permits.clone().try_acquire_owned().ok())
     }
 }
 

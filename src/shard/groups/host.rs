@@ -14,7 +14,7 @@ use super::Asked;
 use crate::coordinator::{Answer, Context, Coordinator, Effects};
 use crate::ids::LeaderEpoch;
 use crate::metadata::OFFSETS_TOPIC;
-use crate::runtime::Runtime;
+use crate::runtime::{Charge, Runtime};
 use crate::shard::Shard;
 use crate::shard::partition::{CommitObserver, CommitWaiter, Partition};
 
@@ -38,7 +38,7 @@ pub struct Host<R: Runtime> {
 enum State<R: Runtime> {
     /// Has the requests that wait, until patience runs out.
     Loading(Option<Vec<Request<R>>>),
-    Active(Box<Coordinator>),
+    Active(Box<Coordinator>, Charge),
     Discarded,
 }
 
@@ -84,8 +84,8 @@ impl<R: Runtime> Host<R> {
             self.discard();
         }
         let mut state = self.state.borrow_mut();
-        let coordinator = match &mut *state {
-            State::Active(coordinator) => coordinator,
+        let (coordinator, charge) = match &mut *state {
+            State::Active(coordinator, charge) => (coordinator, charge),
             State::Loading(Some(waiting)) => {
                 return waiting.push(Box::new(|host, shard| host.run(shard, handler, reply)));
             }
@@ -94,7 +94,12 @@ impl<R: Runtime> Host<R> {
         };
         let (now, wall_clock_ms) = (shard.runtime.now(), shard.runtime.wall_clock_ms());
         let (image, is_frozen) = (&shard.latest_image(), self.partition.is_frozen());
-        let outcome = handler(coordinator, &Context { now, wall_clock_ms, image, is_frozen });
+        let all = &shard.coordinators;
+        let (room_bytes, reserved_bytes) = (all.memory.available(), all.reserved_bytes());
+        let context = Context { now, wall_clock_ms, image, is_frozen, room_bytes, reserved_bytes };
+        let outcome = handler(coordinator, &context);
+        charge.set(coordinator.bytes());
+        all.warn_if_full(now);
         let Effects { batches, answers } = coordinator.take_effects();
         if coordinator.next_deadline().is_some_and(|due| self.alarm.get().is_none_or(|at| due < at))
         {
@@ -139,7 +144,11 @@ impl<R: Runtime> Host<R> {
         answers: Vec<Answer>,
     ) {
         let replies = Cell::new(Some((reply, outcome, answers)));
-        let observer = Rc::new(Held { host: self.clone(), replies });
+        let observer = Rc::new(Held {
+            host: self.clone(),
+            replies,
+            _written: shard.coordinators.writes.charge(bytes),
+        });
         let end = self.partition.log.end_offset();
         let waiter = CommitWaiter { end, bytes, observer, ticket: 0 };
         self.partition.await_commit(waiter, shard.agenda.after(COMMIT_TIMEOUT));
@@ -156,7 +165,9 @@ impl<R: Runtime> Host<R> {
             pending().await
         };
         let waiting = match self.read_log(shard).or(lose_patience).await {
-            Ok(coordinator) => self.go_on_as(State::Active(coordinator)),
+            Ok(coordinator) => {
+                self.go_on_as(State::Active(coordinator, shard.coordinators.memory.charge(0)))
+            }
             Err(cause) => {
                 let index = self.partition.log.id().index;
                 tracing::error!("the groups in {OFFSETS_TOPIC}-{index} are not available: {cause}");
@@ -194,7 +205,7 @@ impl<R: Runtime> Host<R> {
     async fn keep_time(self: &Rc<Self>, shard: &Shard<R>) {
         loop {
             let deadline = match &*self.state.borrow() {
-                State::Active(coordinator) => coordinator.next_deadline(),
+                State::Active(coordinator, _) => coordinator.next_deadline(),
                 _ => return,
             };
             self.alarm.set(deadline);
@@ -212,6 +223,7 @@ impl<R: Runtime> Host<R> {
 struct Held<R: Runtime, T> {
     host: Rc<Host<R>>,
     replies: Cell<Option<Replies<T>>>,
+    _written: Charge,
 }
 
 /// The request's own, and those that it has brought about for others.

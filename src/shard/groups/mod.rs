@@ -3,14 +3,16 @@
 
 mod host;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 use futures_util::future::join_all;
-use kafka_protocol::ResponseError::{self, CoordinatorNotAvailable, NotCoordinator};
+use kafka_protocol::ResponseError::{
+    self, CoordinatorLoadInProgress, CoordinatorNotAvailable, NotCoordinator,
+};
 use tokio::sync::oneshot;
 
 use super::Shard;
@@ -20,17 +22,46 @@ use crate::coordinator::{Context, Coordinator, partition_of};
 use crate::ids::{BrokerId, ShardId};
 use crate::metadata::OFFSETS_TOPIC;
 use crate::refusal::Refusal;
-use crate::runtime::Runtime;
+use crate::runtime::{Budget, Runtime};
 use host::Host;
 
 const SETTLING_PATIENCE: Duration = Duration::from_secs(1);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
-/// By the index of their partitions.
-pub struct Coordinators<R: Runtime>(RefCell<BTreeMap<i32, Rc<Host<R>>>>);
+pub struct Coordinators<R: Runtime> {
+    /// By the index of their partitions.
+    hosts: RefCell<BTreeMap<i32, Rc<Host<R>>>>,
+    /// Charged for their groups.
+    memory: Rc<Budget>,
+    /// Charged for their records until those are committed, since a small request can write much.
+    writes: Rc<Budget>,
+    last_warning: Cell<Option<Instant>>,
+}
 
-impl<R: Runtime> Default for Coordinators<R> {
-    fn default() -> Self {
-        Self(RefCell::default())
+impl<R: Runtime> Coordinators<R> {
+    pub fn new(limit_bytes: usize) -> Self {
+        let (memory, writes) = (Budget::new(limit_bytes), Budget::new(limit_bytes));
+        Self { hosts: RefCell::default(), memory, writes, last_warning: Cell::new(None) }
+    }
+
+    /// What is kept for the groups that there are, so that a flood of new ones does not stop them.
+    fn reserved_bytes(&self) -> usize {
+        self.memory.limit() / 4
+    }
+
+    fn warn_if_full(&self, now: Instant) {
+        /// A new group needs about this much.
+        const MARGIN_BYTES: usize = 8 << 10;
+        if self.memory.available() < self.reserved_bytes() + MARGIN_BYTES
+            && self.last_warning.get().is_none_or(|at| now - at > WARNING_INTERVAL)
+        {
+            self.last_warning.set(Some(now));
+            tracing::warn!(
+                "the groups of one CPU have nearly used up their {} bytes, so new ones are refused; \
+                 delete unused groups, or raise memory.limit.bytes",
+                self.memory.limit()
+            );
+        }
     }
 }
 
@@ -82,7 +113,10 @@ impl<R: Runtime> Shard<R> {
     ) -> Asked<T> {
         let (reply, answer) = oneshot::channel();
         let ask = move |shard: &Rc<Self>| {
-            let host = shard.coordinators.0.borrow().get(&home.partition).cloned();
+            if shard.coordinators.writes.available() == 0 {
+                return drop(reply.send(Err(CoordinatorLoadInProgress)));
+            }
+            let host = shard.coordinators.hosts.borrow().get(&home.partition).cloned();
             host.inspect(|host| host.run(shard, handler, reply));
         };
         self.post(home.shard, ask).await;
@@ -117,7 +151,7 @@ impl<R: Runtime> Shard<R> {
     /// Gives a partition of the offsets topic a coordinator for as long as it is led here.
     pub(super) fn follow_leadership(self: &Rc<Self>, partition: &Rc<Partition<R>>) {
         let (index, epoch) = (partition.log.id().index, partition.leads_in());
-        let mut hosts = self.coordinators.0.borrow_mut();
+        let mut hosts = self.coordinators.hosts.borrow_mut();
         if hosts.get(&index).map(|host| host.epoch) != epoch && !self.stopping.get() {
             hosts.remove(&index).inspect(|host| host.discard());
             hosts.extend(epoch.map(|epoch| (index, Host::start(self, partition.clone(), epoch))));
@@ -125,11 +159,11 @@ impl<R: Runtime> Shard<R> {
     }
 
     pub(super) fn stop_coordinators(&self) {
-        self.coordinators.0.take().values().for_each(|host| host.discard());
+        self.coordinators.hosts.take().values().for_each(|host| host.discard());
     }
 
     fn hosts(&self) -> Vec<Rc<Host<R>>> {
-        self.coordinators.0.borrow().values().cloned().collect()
+        self.coordinators.hosts.borrow().values().cloned().collect()
     }
 
     async fn create_offsets_topic(self: &Rc<Self>) -> Result<(), Refusal> {

@@ -77,6 +77,7 @@ pub fn draw_limits(world: &World) -> StoreLimits {
         journal_bytes: world.scale(16 << 10..=256 << 10),
         open_files: NonZeroUsize::new(world.scale(1..=32)).unwrap(),
         compaction_bytes: world.scale(200..=20 << 10),
+        producers: usize::MAX,
         producer_expiration: Duration::from_secs(3600),
         retention_interval: Duration::from_millis(300),
         compaction_interval: Duration::from_millis(world.scale(50..=1000) as u64),
