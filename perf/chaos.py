@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Runs `corelog bench verify` against three brokers and three ZooKeepers while they fail.
 
-Each server has a network namespace of its own. After each fault, or pair of faults, the cluster must
-become whole and take writes by itself. Exits with 1 if it does not, or if a record is harmed.
+Each server has a network namespace of its own. After each fault, or pair of faults, the cluster
+must become whole and take writes by itself. Exits with 1 if it does not, or if a record is harmed.
 Needs root, ZooKeeper, iproute2 and nftables.
 """
 
