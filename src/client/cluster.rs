@@ -60,7 +60,7 @@ impl Cluster {
 
     /// Lets another broker give the next metadata. One that is cut off from its cluster would
     /// name the same leaders for ever.
-    pub(super) fn doubt_metadata(&self) {
+    pub fn doubt_metadata(&self) {
         let (has_choice, mut known) = (self.roster.addresses().len() > 1, self.known());
         let is_due = |since: &Instant| since.elapsed() >= MIN_TRUST;
         if let Some((any, _)) = known.any.take_if(|(_, since)| has_choice && is_due(since)) {

@@ -166,7 +166,7 @@ impl<R: Runtime> Shard<R> {
         let partition = self.partition(target.partition)?;
         partition.check_read(target.leader_epoch)?;
         // Every reply has the watermark, and this is the error that every client retries.
-        if !partition.knows_the_end() {
+        if !partition.can_answer_at(target.offset) {
             return Err(ResponseError::NotLeaderOrFollower);
         }
         let in_range = partition.log.start_offset()..=partition.log.end_offset();

@@ -29,8 +29,11 @@ impl<R: Runtime> Shard<R> {
     ) -> Result<Option<Found>, ResponseError> {
         let partition = self.partition(id)?;
         let current = partition.check_read(epoch)?;
-        if !matches!(query, OffsetQuery::Earliest) && !partition.knows_the_end() {
-            return Err(ResponseError::OffsetNotAvailable);
+        match query {
+            OffsetQuery::Earliest => {}
+            _ if partition.is_stranded() => return Err(ResponseError::NotLeaderOrFollower),
+            _ if !partition.knows_the_end() => return Err(ResponseError::OffsetNotAvailable),
+            _ => {}
         }
         let (store, log, until) = (&partition.store, &partition.log, partition.high_watermark());
         let end = |offset| {

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use futures_util::future::join_all;
-use kafka_protocol::messages::TopicName;
+use kafka_protocol::messages::{MetadataRequest, TopicName};
 use serde::Serialize;
 
 use crate::cli::exit_code;
@@ -56,7 +56,7 @@ enum State {
     Up,
     /// The cluster lists it, but it does not answer here.
     Unreachable,
-    /// It holds replicas, and the cluster does not list it.
+    /// It holds replicas, and some broker does not list it.
     Gone,
 }
 
@@ -94,11 +94,21 @@ async fn gather(cluster: &Cluster) -> client::Result<Status> {
     let short: Vec<_> = short.map(|topic| topic.name.clone()).collect();
     let settings =
         if short.is_empty() { BTreeMap::new() } else { cluster.topic_settings(&short).await? };
-    let brokers = metadata.brokers.iter().map(async |(&id, address)| {
-        let state = cluster.open(address).await.map_or(State::Unreachable, |_| State::Up);
+    // One that is cut off from its cluster would call it healthy, so each is asked whom it lists.
+    let no_topics = MetadataRequest::default().with_topics(Some(Vec::new()));
+    let views = metadata.brokers.values().map(async |address| {
+        Some(Metadata::from(cluster.open(address).await.ok()?.send(&no_topics).await.ok()?))
+    });
+    let views = join_all(views).await;
+    let brokers = metadata.brokers.iter().zip(&views).map(|((&id, address), own)| {
+        let state = match own {
+            _ if views.iter().flatten().any(|view| !view.brokers.contains_key(&id)) => State::Gone,
+            Some(_) => State::Up,
+            None => State::Unreachable,
+        };
         (id, Broker { id, address: Some(address.to_string()), state, replicas: 0, leaders: 0 })
     });
-    Ok(Status::new(&metadata, join_all(brokers).await.into_iter().collect(), &settings))
+    Ok(Status::new(&metadata, brokers.collect(), &settings))
 }
 
 impl Status {

@@ -26,6 +26,7 @@ const MAX_COPY_BYTES: usize = 1 << 20;
 const MAX_ENTRIES_A_FRAME: usize = 1024;
 /// The follower keeps a copy of this size where it arrived, so it must not pin a frame of others.
 const OWN_FRAME_BYTES: usize = 32 << 10;
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 const REDIAL_DELAY: Duration = Duration::from_millis(100);
 
 type Destination = (BrokerRun, ShardId);
@@ -132,8 +133,11 @@ impl<R: Runtime> Downlink<R> {
                     has_complained = false;
                     let channel = Rc::new(channel);
                     self.set_channel(shard, Some(channel.clone()));
-                    let Err(error) =
-                        self.send(shard, &channel).or(self.receive(shard, &channel)).await;
+                    let Err(error) = self
+                        .send(shard, &channel)
+                        .or(self.receive(shard, &channel))
+                        .or(probe(shard, &channel))
+                        .await;
                     self.set_channel(shard, None);
                     Some(error)
                 }
@@ -268,6 +272,19 @@ impl<R: Runtime> Downlink<R> {
         };
         frames.push(copy, bytes);
         partition.feed_followers();
+    }
+}
+
+/// Has TCP find out when an idle connection is cut, so that idle partitions learn of that too.
+async fn probe<R: Runtime>(
+    shard: &Shard<R>,
+    channel: &Channel<R>,
+) -> Result<Infallible, PeerError> {
+    loop {
+        shard.runtime.sleep(PROBE_INTERVAL).await;
+        if channel.unsent_bytes() == 0 {
+            channel.send(Message::Copy(Vec::new()));
+        }
     }
 }
 

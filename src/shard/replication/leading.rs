@@ -113,6 +113,11 @@ impl<R: Runtime> Partition<R> {
         self.leading(|leading| leading.leader.knows_the_end(self.high_watermark())) == Some(true)
     }
 
+    /// Whether a reader at `offset` gets a true answer. A stranded leader's successor may have more.
+    pub fn can_answer_at(&self, offset: Offset) -> bool {
+        self.knows_the_end() && (offset < self.high_watermark() || !self.is_stranded())
+    }
+
     /// Asks the followers to delete the records below `offset` durably, and says if they have.
     pub fn delete_on_followers(&self, offset: Offset) -> Option<bool> {
         self.leading(|Leading { leader, .. }| {

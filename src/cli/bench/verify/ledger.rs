@@ -144,6 +144,14 @@ impl Ledger {
 }
 
 impl Account {
+    /// Where the last acknowledged record ends.
+    pub fn known_end(&self) -> Offset {
+        let end = |(numbers, base): &(Range<u64>, Option<Offset>)| {
+            Some((*base)? + (numbers.end - numbers.start) as i64)
+        };
+        self.receipts.iter().rev().find_map(end).unwrap_or_default()
+    }
+
     /// Adds to `findings` what is wrong with `log`, which is in order of offset.
     pub fn audit(&self, log: &[Sighting], findings: &mut Findings) {
         let at = |offset| log.binary_search_by_key(&offset, |it| it.offset).ok().map(|at| log[at]);

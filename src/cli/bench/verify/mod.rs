@@ -130,7 +130,7 @@ async fn verify(
     let seconds = began.elapsed().as_secs_f64();
     let mut ledger = ledger.into_inner();
     ledger.close(Instant::now());
-    let logs = signals.guard(read::all(&reading, layout, &stamp)).await;
+    let logs = signals.guard(read::all(&reading, layout, &stamp, &ledger)).await;
     let logs = logs.context("cannot read the records back")?;
     Ok(Report::new(layout.topic.name.to_string(), seconds, &ledger, &logs))
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::ledger::{Ledger, Sighting, Stamp};
 use crate::cli::bench::topic::Layout;
@@ -22,6 +22,8 @@ use crate::ids::Offset;
 /// Every fetch lists all of its leader's partitions. Without a pause for each, thousands of them
 /// would keep the brokers and the writer busy, and lengthen the silences that are being timed.
 const PAUSE_PER_PARTITION: Duration = Duration::from_micros(20);
+/// A leader that has been replaced without knowing it tells an old end, and that is no loss.
+const STALE_LEADER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Notes each record soon after the cluster shows it.
 pub async fn along(
@@ -47,13 +49,24 @@ pub async fn all(
     cluster: &Arc<Cluster>,
     layout: &Layout,
     stamp: &Stamp,
+    ledger: &Ledger,
 ) -> Result<Vec<Vec<Sighting>>> {
     let look_up = async |query| -> Result<BTreeMap<i32, Offset>> {
         let found = cluster.offsets(layout.topic.keys(), query).await?.into_iter();
         found.map(|((_, index), offset)| Ok((index, offset?.unwrap_or_default()))).collect()
     };
     let mut starts = look_up(OffsetQuery::Earliest).await?;
-    let mut unread = look_up(OffsetQuery::Latest).await?;
+    let began = Instant::now();
+    let mut unread = loop {
+        let ends = look_up(OffsetQuery::Latest).await?;
+        let is_short =
+            |(&index, &end): (&i32, &Offset)| end < ledger.accounts[index as usize].known_end();
+        if !ends.iter().any(is_short) || began.elapsed() > STALE_LEADER_PATIENCE {
+            break ends;
+        }
+        cluster.doubt_metadata();
+        sleep(cluster.options().retry_backoff).await;
+    };
     for (index, start) in &mut starts {
         *start = layout.ends[index].clamp(*start, unread[index].max(*start));
     }

@@ -109,6 +109,26 @@ fn a_follower_that_has_only_reached_a_new_leaders_watermark_does_not_join() {
 }
 
 #[test]
+fn a_leader_that_is_cut_off_stops_telling_its_old_end() {
+    with_three(&[], async |fixture| {
+        let [leader, ..] = fixture.roles();
+        fixture.cluster.isolate(leader);
+        fixture.cluster.zookeeper.set_cut_off(&fixture.broker(leader).host, true);
+        assert!(fixture.write_to(leader).await.is_err());
+        fixture.write(1).await;
+        fixture.idle(5).await;
+        let (topic, caller) = (&fixture.ledger.topic, &mut fixture.caller);
+        let end = caller.ask(leader, async |it| it.find(topic, 0, LATEST).await).await;
+        assert_eq!(end, Err(Failure::Refused(NotLeaderOrFollower)));
+        let beyond = caller.ask(leader, async |it| it.fetch(topic, 0, 1 << 20, 1).await).await;
+        assert_eq!(beyond, Err(Failure::Refused(NotLeaderOrFollower)));
+        assert!(caller.ask(leader, async |it| it.fetch(topic, 0, 0, 1).await).await.is_ok());
+        fixture.cluster.heal();
+        fixture.cluster.zookeeper.set_cut_off(&fixture.broker(leader).host, false);
+    });
+}
+
+#[test]
 fn commits_fail_over_with_their_partition() {
     with_three(&[], async |fixture| {
         for id in fixture.cluster.ids() {
