@@ -16,6 +16,7 @@ mod install_tools;
 mod offsets;
 mod produce;
 mod properties;
+mod repair;
 mod serve;
 mod signals;
 mod spelling;
@@ -41,6 +42,8 @@ enum Command {
     Serve(serve::Args),
     /// Stop brokers on this machine, and wait until they have ended
     Stop(stop::Args),
+    /// Salvage what is intact in the damaged data directories of a stopped broker
+    Repair(repair::Args),
     /// Run a cluster on this machine, or show the health of any
     Cluster(cluster::Args),
     /// Create, list, describe, grow or delete topics
@@ -84,6 +87,7 @@ impl Command {
         match self {
             Command::Serve(args) => serve::run(args),
             Command::Stop(args) => stop::run(args),
+            Command::Repair(args) => repair::run(args),
             Command::Cluster(args) => cluster::run(args),
             Command::Topics(args) => topics::run(args),
             Command::Produce(args) => produce::run(args),

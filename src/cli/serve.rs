@@ -16,7 +16,7 @@ use crate::node::process;
 
 const DAEMON_LOG: &str = "corelog.log";
 
-/// How `serve` and `stop` name a broker's configuration.
+/// How `serve`, `stop` and `repair` name a broker's configuration.
 #[derive(clap::Args)]
 pub struct Settings {
     /// A file of Kafka's broker settings

@@ -55,6 +55,8 @@ pub struct BrokerConfig {
     pub retention_check_interval: Duration,
     pub cleaner_backoff: Duration,
     pub cleaner_buffer_bytes: usize,
+    /// 0 if there is no scrub.
+    pub scrub_bytes_a_second: usize,
     pub groups: GroupConfig,
     /// `None` for a single node.
     pub cluster: Option<ClusterConfig>,
@@ -120,6 +122,7 @@ impl BrokerConfig {
             retention_check_interval: values.millis("log.retention.check.interval.ms"),
             cleaner_backoff: values.millis("log.cleaner.backoff.ms"),
             cleaner_buffer_bytes: values.get("log.cleaner.dedupe.buffer.size"),
+            scrub_bytes_a_second: values.get("log.scrub.bytes.per.second"),
             groups: GroupConfig::resolve(&values)?,
             settings: Arc::new(Settings::new(values)?),
         })

@@ -135,6 +135,8 @@ pub(super) static SETTINGS: &[Setting] = &[
         "How long compaction rests between two looks at the logs."),
     broker(&["log.cleaner.dedupe.buffer.size"], Long(1), Some("134217728"),
         "Bytes of memory for the keys of logs under compaction."),
+    broker(&["log.scrub.bytes.per.second"], Long(0), Some("4194304"),
+        "How fast the broker reads its segments in the background to find damage. 0 turns that off."),
     broker(&["offsets.topic.num.partitions"], int(1), Some("50"),
         "Partitions of `__consumer_offsets`, when it is created."),
     broker(&["offsets.topic.segment.bytes"], int(14), Some("104857600"),

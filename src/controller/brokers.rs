@@ -55,7 +55,7 @@ impl Controller<'_> {
                 if same_run.is_none() {
                     restart(partition, &broker, recorded);
                 }
-                if damaged.contains(&partition_id) {
+                if same_run.is_none() && damaged.contains(&partition_id) {
                     partition.distrust(id);
                     partition.take_offline(id);
                 }

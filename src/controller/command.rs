@@ -22,6 +22,7 @@ pub enum Command {
     ReserveProducerIds,
     Register {
         broker: Broker,
+        /// The logs that may lack records. Only a run's first registration counts.
         damaged: Vec<PartitionId>,
         /// The deleted topics of which it has no data left.
         cleaned: Vec<TopicId>,
@@ -30,6 +31,10 @@ pub enum Command {
     Drain(BrokerRun),
     Leave(BrokerRun),
     ChangeInSync(BrokerRun, Vec<Proposal>),
+    /// Cannot be mended. It is to give up its claim and go offline, if another replica is in sync.
+    ReplicaDamaged(BrokerRun, PartitionId),
+    /// These need no longer be offline, as of these versions of their partitions' states.
+    ReplicasRestored(BrokerRun, Vec<(PartitionId, u32)>),
     /// A write has failed: what was flushed is intact, but these take no more until a restart.
     ReplicasFailed(BrokerRun, Vec<PartitionId>),
     /// No start would find data of these deleted topics there.

@@ -6,7 +6,7 @@ use kafka_protocol::ResponseError::{
     ElectionNotNeeded, EligibleLeadersNotAvailable, PreferredLeaderNotAvailable,
 };
 
-use super::partition::{Gains, Revision};
+use super::partition::{Gains, Revision, remove};
 use super::{Controller, Election};
 use crate::ids::{BrokerId, BrokerRun, PartitionId, TopicId};
 use crate::metadata::{Change, ClusterImage, PartitionState, Proposal, Standing};
@@ -90,6 +90,41 @@ impl Controller<'_> {
             partitions
                 .iter()
                 .for_each(|&id| _ = revisions.revise(id, |it| it.take_offline(run.id)));
+        });
+        Ok(())
+    }
+
+    pub(super) fn give_up_replica(
+        &mut self,
+        run: BrokerRun,
+        id: PartitionId,
+    ) -> Result<(), Refusal> {
+        self.registered(run)?;
+        let give_up = |partition: &mut Revision| {
+            if partition.state.in_sync.iter().any(|&id| id != run.id && partition.is_fit(id)) {
+                partition.distrust(run.id);
+                partition.take_offline(run.id);
+            }
+        };
+        self.revise(|revisions| revisions.revise(id, give_up));
+        Ok(())
+    }
+
+    pub(super) fn restore_replicas(
+        &mut self,
+        run: BrokerRun,
+        partitions: &[(PartitionId, u32)],
+    ) -> Result<(), Refusal> {
+        self.registered(run)?;
+        self.revise(|revisions| {
+            for &(id, version) in partitions {
+                revisions.revise(id, |partition| {
+                    // The replica may have failed again since.
+                    if partition.state.version == version {
+                        remove(&mut partition.state.offline, run.id);
+                    }
+                });
+            }
         });
         Ok(())
     }

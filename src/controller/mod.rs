@@ -71,6 +71,10 @@ impl<'a> Controller<'a> {
             }
             Command::Leave(run) => self.fence(&[run]),
             Command::ChangeInSync(run, proposals) => self.change_in_sync(run, &proposals),
+            Command::ReplicaDamaged(run, partition) => self.give_up_replica(run, partition)?,
+            Command::ReplicasRestored(run, partitions) => {
+                self.restore_replicas(run, &partitions)?
+            }
             Command::ReplicasFailed(run, partitions) => self.fail_replicas(run, &partitions)?,
             Command::Cleaned(run, topics) => {
                 self.registered(run)?;

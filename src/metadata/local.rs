@@ -117,8 +117,9 @@ fn line(value: &impl Serialize) -> Vec<u8> {
     format!("{:08x} {json}\n", crc32fast::hash(json.as_bytes())).into_bytes()
 }
 
+/// The checksum vouches for a line, whatever has become of its last byte.
 fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
-    let (checksum, json) = str::from_utf8(line).ok()?.strip_suffix('\n')?.split_once(' ')?;
+    let (checksum, json) = str::from_utf8(line.split_last()?.1).ok()?.split_once(' ')?;
     let intact = u32::from_str_radix(checksum, 16) == Ok(crc32fast::hash(json.as_bytes()));
     intact.then(|| serde_json::from_str(json).ok())?
 }
@@ -140,12 +141,17 @@ fn parse_commits<'a, T: DeserializeOwned>(
     while let Some((number, line)) = lines.next() {
         match parse_line::<Vec<T>>(line) {
             Some(commit) => changes.extend(commit),
-            // A commit that a crash cut off lacks its end, or has zeros for some of its sectors.
-            None if lines.peek().is_none() && (!line.ends_with(b"\n") || line.contains(&0)) => {}
+            None if lines.peek().is_none() && is_torn(line) => {}
             None => return Err(Unreadable::Line(number)),
         }
     }
     Ok(changes)
+}
+
+/// A commit that a crash cut off lacks its end, or has zeros for some of its sectors. Only its first
+/// and last sector can hold a single byte of it.
+fn is_torn(line: &[u8]) -> bool {
+    !line.ends_with(b"\n") || line.starts_with(&[0]) || line.windows(2).any(|it| it == [0, 0])
 }
 
 #[cfg(test)]
@@ -169,6 +175,16 @@ mod tests {
         let mut holed = whole.clone();
         holed[whole.len() - 20..][..10].fill(0);
         assert_eq!(parse(&holed).unwrap().1.len(), 2);
+    }
+
+    #[test]
+    fn no_flipped_bit_drops_a_commit() {
+        let whole = file();
+        for bit in 0..8 * whole.len() {
+            let mut changed = whole.clone();
+            changed[bit / 8] ^= 1 << (bit % 8);
+            assert!(parse(&changed).ok().is_none_or(|(_, changes)| changes.len() == 3), "{bit}");
+        }
     }
 
     #[test]

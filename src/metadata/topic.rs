@@ -65,7 +65,7 @@ pub struct PartitionState {
     /// Added later, and never yet in sync.
     #[serde(skip_serializing_if = "BrokerIds::is_empty")]
     pub joining: BrokerIds,
-    /// Damaged or failed in their broker's present run.
+    /// Damaged or failed in their broker's present run, and not restored since.
     #[serde(skip_serializing_if = "BrokerIds::is_empty")]
     pub offline: BrokerIds,
     /// Out of sync but intact, the one that was in sync last first.
@@ -95,7 +95,7 @@ pub struct Proposal {
     pub version: u32,
     pub join: Vec<BrokerRun>,
     pub leave: Vec<BrokerId>,
-    /// A replica that is to lead instead: its log is ahead of the leader's, or its disk has room.
+    /// A replica that is to lead instead: its log is ahead of the leader's or sounder, or its disk has room.
     pub successor: Option<BrokerId>,
 }
 
@@ -153,6 +153,11 @@ impl PartitionState {
     pub fn new(replicas: BrokerIds, slot: u32) -> Self {
         let (leader, in_sync) = (replicas[0], replicas.clone());
         Self { leader, slot, replicas, in_sync, min_in_sync: 1, ..Self::default() }
+    }
+
+    /// Whether another replica than that on `broker` is known to hold every committed record.
+    pub fn has_claimant_besides(&self, broker: BrokerId) -> bool {
+        self.in_sync.iter().chain(&self.eligible).any(|&id| id != broker)
     }
 }
 

@@ -9,3 +9,4 @@ pub mod lifecycle;
 pub mod lock;
 mod panics;
 pub mod process;
+pub mod repair;

@@ -149,7 +149,7 @@ fn check_apart(roots: &[PathBuf]) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn take_directory(root: &Path) -> anyhow::Result<File> {
+pub(super) fn take_directory(root: &Path) -> anyhow::Result<File> {
     let shown = root.display();
     create_durably(root).with_context(|| format!("cannot create {shown}; check log.dirs"))?;
     let lock = match once_released(ErrorKind::WouldBlock, || lock::acquire(root)) {

@@ -7,7 +7,7 @@ use super::{Copied, Lead, Message, PeerError, Progress, Stance, wire};
 use crate::ids::{
     ControllerEpoch, LeaderEpoch, MetadataVersion, Offset, PartitionId, ProducerId, TopicId,
 };
-use crate::storage::{Origin, Outline};
+use crate::storage::{Loan, Origin, Outline};
 
 /// `frame` comes without its length.
 pub fn decode(frame: Bytes) -> Result<Message, PeerError> {
@@ -38,6 +38,19 @@ pub fn decode(frame: Bytes) -> Result<Message, PeerError> {
         Message::Poll { epoch: ControllerEpoch(table.epoch()) }
     } else if let Some(table) = envelope.message_as_vote() {
         Message::Vote { controller_is_gone: table.controller_is_gone() }
+    } else if let Some(table) = envelope.message_as_borrow() {
+        let offsets = Offset(table.from())..Offset(table.until());
+        Message::Borrow { partition: subject(table.subject()).0, offsets }
+    } else if let Some(table) = envelope.message_as_loan() {
+        let Lead { partition, outline, .. } = lead(table.lender());
+        let loan = Loan {
+            offsets: Offset(table.from())..Offset(table.until()),
+            batches: payload,
+            lender: outline,
+            clean_until: Offset(table.clean_until()),
+            is_sound: table.is_sound(),
+        };
+        Message::Loan(partition, Box::new(loan))
     } else {
         return Err(PeerError::damaged("the agreed version has no such message"));
     })

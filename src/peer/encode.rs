@@ -63,6 +63,25 @@ pub fn encode(builder: &mut Builder, message: Message) -> Frame {
             let table = wire::Progress::create(builder, &wire::ProgressArgs { partitions });
             wrap(builder, Kind::Progress, table, Payload::None)
         }
+        Message::Borrow { partition, offsets } => {
+            let subject = Some(&subject(partition, LeaderEpoch(0), 0));
+            let args = wire::BorrowArgs { subject, from: offsets.start.0, until: offsets.end.0 };
+            let table = wire::Borrow::create(builder, &args);
+            wrap(builder, Kind::Borrow, table, Payload::None)
+        }
+        Message::Loan(partition, loan) => {
+            let (epoch, round) = (LeaderEpoch(0), 0);
+            let lender = Lead { partition, epoch, round, outline: loan.lender, is_inquiry: false };
+            let args = wire::LoanArgs {
+                lender: Some(outline(builder, &lender)),
+                from: loan.offsets.start.0,
+                until: loan.offsets.end.0,
+                clean_until: loan.clean_until.0,
+                is_sound: loan.is_sound,
+            };
+            let table = wire::Loan::create(builder, &args);
+            wrap(builder, Kind::Loan, table, Payload::Checked(loan.batches))
+        }
     }
 }
 

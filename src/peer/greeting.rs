@@ -28,6 +28,8 @@ pub enum Purpose {
     Poll,
     /// Names the shard that is to get the connection.
     Replication(ShardId),
+    /// For one loan from that shard.
+    Lending(ShardId),
 }
 
 /// One side's first words.
@@ -55,6 +57,7 @@ impl Greeting {
             Purpose::Control => (wire::Purpose::Control, 0),
             Purpose::Poll => (wire::Purpose::Poll, 0),
             Purpose::Replication(shard) => (wire::Purpose::Replication, shard.0 as u32),
+            Purpose::Lending(shard) => (wire::Purpose::Lending, shard.0 as u32),
         };
         let args = wire::GreetingArgs {
             oldest_version: *versions.start(),
@@ -97,6 +100,7 @@ impl Greeting {
                 wire::Purpose::Control => Some(Purpose::Control),
                 wire::Purpose::Poll => Some(Purpose::Poll),
                 wire::Purpose::Replication => Some(Purpose::Replication(shard)),
+                wire::Purpose::Lending => Some(Purpose::Lending(shard)),
                 _ => None,
             },
             flatbuffer: frame.flatbuffer,

@@ -1,10 +1,12 @@
 //! What brokers say to each other once they have shaken hands.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use smallvec::SmallVec;
 
 use crate::ids::{ControllerEpoch, LeaderEpoch, MetadataVersion, Offset, PartitionId};
-use crate::storage::{Origin, Outline};
+use crate::storage::{Loan, Origin, Outline};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
@@ -44,6 +46,12 @@ pub enum Message {
     Lead(Vec<Lead>),
     Copy(Vec<Copied>),
     Progress(Vec<Progress>),
+    /// Asks for batches that are damaged in the sender's log.
+    Borrow {
+        partition: PartitionId,
+        offsets: Range<Offset>,
+    },
+    Loan(PartitionId, Box<Loan>),
 }
 
 /// A leader begins a round of replication, by telling a follower what its log looks like.

@@ -10,13 +10,14 @@ pub mod wire {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_PURPOSE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_PURPOSE: u8 = 2;
+pub const ENUM_MAX_PURPOSE: u8 = 3;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_PURPOSE: [Purpose; 3] = [
+pub const ENUM_VALUES_PURPOSE: [Purpose; 4] = [
   Purpose::Control,
   Purpose::Poll,
   Purpose::Replication,
+  Purpose::Lending,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -27,13 +28,15 @@ impl Purpose {
   pub const Control: Self = Self(0);
   pub const Poll: Self = Self(1);
   pub const Replication: Self = Self(2);
+  pub const Lending: Self = Self(3);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_MAX: u8 = 3;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Control,
     Self::Poll,
     Self::Replication,
+    Self::Lending,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -41,6 +44,7 @@ impl Purpose {
       Self::Control => Some("Control"),
       Self::Poll => Some("Poll"),
       Self::Replication => Some("Replication"),
+      Self::Lending => Some("Lending"),
       _ => None,
     }
   }
@@ -190,10 +194,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Stance {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_MESSAGE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_MESSAGE: u8 = 10;
+pub const ENUM_MAX_MESSAGE: u8 = 12;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_MESSAGE: [Message; 11] = [
+pub const ENUM_VALUES_MESSAGE: [Message; 13] = [
   Message::NONE,
   Message::Subscribe,
   Message::Heartbeat,
@@ -205,6 +209,8 @@ pub const ENUM_VALUES_MESSAGE: [Message; 11] = [
   Message::Lead,
   Message::Copies,
   Message::Progress,
+  Message::Borrow,
+  Message::Loan,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -223,9 +229,11 @@ impl Message {
   pub const Lead: Self = Self(8);
   pub const Copies: Self = Self(9);
   pub const Progress: Self = Self(10);
+  pub const Borrow: Self = Self(11);
+  pub const Loan: Self = Self(12);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 10;
+  pub const ENUM_MAX: u8 = 12;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Subscribe,
@@ -238,6 +246,8 @@ impl Message {
     Self::Lead,
     Self::Copies,
     Self::Progress,
+    Self::Borrow,
+    Self::Loan,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -253,6 +263,8 @@ impl Message {
       Self::Lead => Some("Lead"),
       Self::Copies => Some("Copies"),
       Self::Progress => Some("Progress"),
+      Self::Borrow => Some("Borrow"),
+      Self::Loan => Some("Loan"),
       _ => None,
     }
   }
@@ -2969,6 +2981,302 @@ impl ::core::fmt::Debug for Progress<'_> {
       ds.finish()
   }
 }
+pub enum BorrowOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Borrow<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Borrow<'a> {
+  type Inner = Borrow<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Borrow<'a> {
+  pub const VT_SUBJECT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FROM: ::flatbuffers::VOffsetT = 6;
+  pub const VT_UNTIL: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Borrow { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BorrowArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Borrow<'bldr>> {
+    let mut builder = BorrowBuilder::new(_fbb);
+    builder.add_until(args.until);
+    builder.add_from(args.from);
+    if let Some(x) = args.subject { builder.add_subject(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn subject(&self) -> &'a Subject {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Subject>(Borrow::VT_SUBJECT, None).unwrap()}
+  }
+  #[inline]
+  pub fn from(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(Borrow::VT_FROM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn until(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(Borrow::VT_UNTIL, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Borrow<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Subject>("subject", Self::VT_SUBJECT, true)?
+     .visit_field::<i64>("from", Self::VT_FROM, false)?
+     .visit_field::<i64>("until", Self::VT_UNTIL, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BorrowArgs<'a> {
+    pub subject: Option<&'a Subject>,
+    pub from: i64,
+    pub until: i64,
+}
+impl<'a> Default for BorrowArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BorrowArgs {
+      subject: None, // required field
+      from: 0,
+      until: 0,
+    }
+  }
+}
+
+pub struct BorrowBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BorrowBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_subject(&mut self, subject: &Subject) {
+    self.fbb_.push_slot_always::<&Subject>(Borrow::VT_SUBJECT, subject);
+  }
+  #[inline]
+  pub fn add_from(&mut self, from: i64) {
+    self.fbb_.push_slot::<i64>(Borrow::VT_FROM, from, 0);
+  }
+  #[inline]
+  pub fn add_until(&mut self, until: i64) {
+    self.fbb_.push_slot::<i64>(Borrow::VT_UNTIL, until, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BorrowBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BorrowBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Borrow<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Borrow::VT_SUBJECT,"subject");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Borrow<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Borrow");
+      ds.field("subject", &self.subject());
+      ds.field("from", &self.from());
+      ds.field("until", &self.until());
+      ds.finish()
+  }
+}
+pub enum LoanOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Loan<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Loan<'a> {
+  type Inner = Loan<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Loan<'a> {
+  pub const VT_LENDER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FROM: ::flatbuffers::VOffsetT = 6;
+  pub const VT_UNTIL: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CLEAN_UNTIL: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_SOUND: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Loan { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LoanArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Loan<'bldr>> {
+    let mut builder = LoanBuilder::new(_fbb);
+    builder.add_clean_until(args.clean_until);
+    builder.add_until(args.until);
+    builder.add_from(args.from);
+    if let Some(x) = args.lender { builder.add_lender(x); }
+    builder.add_is_sound(args.is_sound);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lender(&self) -> Outline<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Outline>>(Loan::VT_LENDER, None).unwrap()}
+  }
+  #[inline]
+  pub fn from(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(Loan::VT_FROM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn until(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(Loan::VT_UNTIL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn clean_until(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(Loan::VT_CLEAN_UNTIL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn is_sound(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Loan::VT_IS_SOUND, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Loan<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Outline>>("lender", Self::VT_LENDER, true)?
+     .visit_field::<i64>("from", Self::VT_FROM, false)?
+     .visit_field::<i64>("until", Self::VT_UNTIL, false)?
+     .visit_field::<i64>("clean_until", Self::VT_CLEAN_UNTIL, false)?
+     .visit_field::<bool>("is_sound", Self::VT_IS_SOUND, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LoanArgs<'a> {
+    pub lender: Option<::flatbuffers::WIPOffset<Outline<'a>>>,
+    pub from: i64,
+    pub until: i64,
+    pub clean_until: i64,
+    pub is_sound: bool,
+}
+impl<'a> Default for LoanArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LoanArgs {
+      lender: None, // required field
+      from: 0,
+      until: 0,
+      clean_until: 0,
+      is_sound: false,
+    }
+  }
+}
+
+pub struct LoanBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LoanBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lender(&mut self, lender: ::flatbuffers::WIPOffset<Outline<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Outline>>(Loan::VT_LENDER, lender);
+  }
+  #[inline]
+  pub fn add_from(&mut self, from: i64) {
+    self.fbb_.push_slot::<i64>(Loan::VT_FROM, from, 0);
+  }
+  #[inline]
+  pub fn add_until(&mut self, until: i64) {
+    self.fbb_.push_slot::<i64>(Loan::VT_UNTIL, until, 0);
+  }
+  #[inline]
+  pub fn add_clean_until(&mut self, clean_until: i64) {
+    self.fbb_.push_slot::<i64>(Loan::VT_CLEAN_UNTIL, clean_until, 0);
+  }
+  #[inline]
+  pub fn add_is_sound(&mut self, is_sound: bool) {
+    self.fbb_.push_slot::<bool>(Loan::VT_IS_SOUND, is_sound, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LoanBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LoanBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Loan<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Loan::VT_LENDER,"lender");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Loan<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Loan");
+      ds.field("lender", &self.lender());
+      ds.field("from", &self.from());
+      ds.field("until", &self.until());
+      ds.field("clean_until", &self.clean_until());
+      ds.field("is_sound", &self.is_sound());
+      ds.finish()
+  }
+}
 pub enum EnvelopeOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -3158,6 +3466,34 @@ impl<'a> Envelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn message_as_borrow(&self) -> Option<Borrow<'a>> {
+    if self.message_type() == Message::Borrow {
+      let u = self.message();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Borrow::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn message_as_loan(&self) -> Option<Loan<'a>> {
+    if self.message_type() == Message::Loan {
+      let u = self.message();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Loan::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Envelope<'_> {
@@ -3178,6 +3514,8 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Message::Lead => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Lead>>("Message::Lead", pos),
           Message::Copies => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Copies>>("Message::Copies", pos),
           Message::Progress => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Progress>>("Message::Progress", pos),
+          Message::Borrow => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Borrow>>("Message::Borrow", pos),
+          Message::Loan => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Loan>>("Message::Loan", pos),
           _ => Ok(()),
         }
      })?
@@ -3298,6 +3636,20 @@ impl ::core::fmt::Debug for Envelope<'_> {
         },
         Message::Progress => {
           if let Some(x) = self.message_as_progress() {
+            ds.field("message", &x)
+          } else {
+            ds.field("message", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Message::Borrow => {
+          if let Some(x) = self.message_as_borrow() {
+            ds.field("message", &x)
+          } else {
+            ds.field("message", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Message::Loan => {
+          if let Some(x) = self.message_as_loan() {
             ds.field("message", &x)
           } else {
             ds.field("message", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -66,6 +66,17 @@ fn one_of_each() -> Vec<Message> {
         Message::Response { id: 1, version, outcomes: "outcomes".into() },
         Message::Poll { epoch: ControllerEpoch(1) },
         Message::Vote { controller_is_gone: true },
+        Message::Borrow { partition, offsets: Offset(1)..Offset(2) },
+        Message::Loan(
+            partition,
+            Box::new(crate::storage::Loan {
+                offsets: Offset(1)..Offset(2),
+                batches: BATCHES.into(),
+                lender: outline.clone(),
+                clean_until: Offset(3),
+                is_sound: true,
+            }),
+        ),
         Message::Lead(vec![lead(outline, false), lead(Outline::default(), true)]),
         Message::Copy(vec![copied(&[]), copied(&[BATCHES])]),
         Message::Copy(vec![]),

@@ -124,6 +124,16 @@ impl Leader {
         true
     }
 
+    /// Asks a follower to take over that needs batches which are damaged here, if it has a claim. It
+    /// then holds all that is committed, and would otherwise leave the set for the leader's fault.
+    pub fn yield_to(&mut self, feed: usize) {
+        let Feed { follower, may_join, .. } = self.feeds[feed];
+        let has_claim = self.in_sync.contains(&follower) || self.eligible.contains(&follower);
+        if has_claim && may_join && self.pending.is_none() {
+            self.pending = Some(Box::new(Proposal { successor: Some(follower), ..self.draft() }));
+        }
+    }
+
     /// While too few are in sync the watermark stands still, so those that left still hold all
     /// that is committed.
     pub fn is_frozen(&self) -> bool {

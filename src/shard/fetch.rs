@@ -12,7 +12,7 @@ use kafka_protocol::ResponseError;
 use tokio::sync::oneshot;
 
 use super::Shard;
-use super::partition::{Partition, read_error};
+use super::partition::Partition;
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
 use crate::runtime::Runtime;
 use crate::storage::{Reading, Records};
@@ -150,12 +150,12 @@ impl<R: Runtime> Shard<R> {
         self.runtime.spawn(async move {
             let reads = from_disk.into_iter().map(async |(index, partition, mut reading)| {
                 let outcome = partition.store.read(&partition.log, &mut reading).await;
-                (index, outcome.map(|()| reading))
+                (index, outcome.map(|()| reading).map_err(|it| partition.read_error(it)))
             });
             for (index, outcome) in join_all(reads).await {
                 match outcome {
                     Ok(reading) => results[index].1.fill(reading, targets[index].max_bytes),
-                    Err(error) => results[index].1 = Fetched::failed(read_error(error)),
+                    Err(error) => results[index].1 = Fetched::failed(error),
                 }
             }
             let _ = reply.send(results);

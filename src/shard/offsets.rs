@@ -5,7 +5,6 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 
 use super::Shard;
-use super::partition::read_error;
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
 use crate::runtime::Runtime;
 use crate::storage::Found;
@@ -46,7 +45,7 @@ impl<R: Runtime> Shard<R> {
             OffsetQuery::LargestTimestamp => store.find_largest_timestamp(log, until).await,
             OffsetQuery::FirstAtOrAfter(timestamp) => store.find_time(log, timestamp, until).await,
         };
-        found.map_err(read_error)
+        found.map_err(|error| partition.read_error(error))
     }
 
     /// The last epoch up to `wanted`, and where it ends. An epoch that has not begun has no end.

@@ -84,6 +84,19 @@ impl<R: Runtime> Partition<R> {
         }
     }
 
+    pub fn read_error(&self, error: ReadError) -> ResponseError {
+        match error {
+            ReadError::Deleted => ResponseError::UnknownTopicOrPartition,
+            ReadError::BelowStart => ResponseError::OffsetOutOfRange,
+            // It is being mended, and this is the error that every client retries.
+            ReadError::Corrupt if self.has_followers() || self.leads_in().is_none() => {
+                ResponseError::NotLeaderOrFollower
+            }
+            ReadError::Corrupt => ResponseError::CorruptMessage,
+            ReadError::Storage => ResponseError::KafkaStorageError,
+        }
+    }
+
     /// Appends as the leader of `epoch`. The followers get the batch while it is being flushed.
     pub fn append(
         &self,
@@ -175,6 +188,10 @@ impl<R: Runtime> LogObserver for Partition<R> {
         self.leads_in().is_some()
     }
 
+    fn damage_found(&self) {
+        self.ask_for_mending();
+    }
+
     fn log_changed(&self) {
         let flushed = self.log.flushed_offset();
         let next = || self.flushes.borrow_mut().pop_front_if(|waiter| waiter.end <= flushed);
@@ -185,14 +202,5 @@ impl<R: Runtime> LogObserver for Partition<R> {
         } else if !self.log.is_writable() {
             self.turn_away(ResponseError::KafkaStorageError);
         }
-    }
-}
-
-pub fn read_error(error: ReadError) -> ResponseError {
-    match error {
-        ReadError::Deleted => ResponseError::UnknownTopicOrPartition,
-        ReadError::BelowStart => ResponseError::OffsetOutOfRange,
-        ReadError::Corrupt => ResponseError::CorruptMessage,
-        ReadError::Storage => ResponseError::KafkaStorageError,
     }
 }

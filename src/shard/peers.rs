@@ -27,7 +27,10 @@ impl<R: Runtime> Shard<R> {
             Err(error) if error.is_routine() => return Ok(()),
             Err(error) => return Err(error.to_string()),
         };
-        let to = if let Purpose::Replication(to) = purpose { to } else { HOST };
+        let to = match purpose {
+            Purpose::Replication(to) | Purpose::Lending(to) => to,
+            Purpose::Control | Purpose::Poll => HOST,
+        };
         // The leader may still be thinking of an earlier run, which had more shards.
         if to.0 < self.shard_count() {
             let channel = channel.detach();
@@ -56,6 +59,7 @@ impl<R: Runtime> Shard<R> {
             Purpose::Control => self.control().serve_session(channel).await,
             Purpose::Poll => self.control().answer_poll(channel).await,
             Purpose::Replication(_) => Err(self.serve_uplink(channel).await),
+            Purpose::Lending(_) => self.lend(channel).await,
         };
         if let Some(error) = end.err().filter(|error| !error.is_routine()) {
             tracing::warn!("closing a connection from broker {peer}: {error}");

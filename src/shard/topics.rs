@@ -1,5 +1,6 @@
 //! Keeps a shard's partitions in step with the metadata, from recovery to the clean stop.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::rc::Rc;
 
@@ -13,7 +14,7 @@ use crate::peer::Credentials;
 use crate::replication::Trust;
 use crate::runtime::Runtime;
 use crate::storage::directory::DataDirectory;
-use crate::storage::{Claim, Log, LogConfig, LogSpec, Room, Store, layout};
+use crate::storage::{Claim, Log, LogConfig, LogSpec, Recourse, Recovered, Room, Store, layout};
 
 /// A look at the clock costs as much as one at a partition.
 const PARTITIONS_A_TURN: usize = 256;
@@ -22,6 +23,7 @@ const PARTITIONS_A_TURN: usize = 256;
 pub struct Recovery {
     /// For each directory, whether its journal held records of unknown topics.
     pub found_unknown: Vec<bool>,
+    /// The logs that may lack records.
     pub damaged: Vec<PartitionId>,
 }
 
@@ -43,25 +45,47 @@ impl<R: Runtime> Shard<R> {
             None if image.was_deleted(id.topic) => Claim::NotOurs,
             _ => Claim::Unknown,
         };
+        let own = || image.topics().flat_map(|topic| self.own_partitions(topic));
+        let is_covered = |id| image.partition(id).is_some_and(|it| it.has_claimant_besides(run.id));
+        let latest_epoch = |id| image.partition(id).map(|state| state.leader_epoch);
+        let recourse = self
+            .config
+            .cluster
+            .as_ref()
+            .map(|_| Recourse { covers_all: own().all(is_covered), latest_epoch: &latest_epoch });
         let recoveries = directories.iter().map(|directory| {
-            Store::recover(self.runtime.clone(), directory, self.id, self.limits.store, claim)
+            let (runtime, limits) = (self.runtime.clone(), self.limits.store);
+            Store::recover_with(runtime, directory, self.id, limits, claim, recourse.as_ref())
         });
         let has_crashed = directories.iter().any(|directory| directory.has_crashed);
         let trust = if has_crashed { Trust::Crashed } else { Trust::Restarted };
         let mut recovery = Recovery { found_unknown: Vec::new(), damaged: Vec::new() };
+        let mut vouched_for = BTreeSet::new();
+        let mut has_lost_track = false;
         for recovered in join_all(recoveries).await {
-            let (store, unknown) = recovered?;
+            let Recovered { store, found_unknown, lost_track } = recovered?;
+            has_lost_track |= lost_track;
             for log in store.logs() {
                 self.check_recovered(&store, &log, &image)?;
-                recovery.damaged.extend(log.is_damaged().then(|| log.id()));
+                vouched_for.extend((!lost_track).then(|| log.id()));
                 self.adopt(&store, log, trust);
             }
             self.stores.borrow_mut().push(store);
-            recovery.found_unknown.push(unknown);
+            recovery.found_unknown.push(found_unknown);
         }
         for topic in image.topics() {
             self.own_partitions(topic)
                 .for_each(|id| _ = self.find_or_create(topic, id, &[], trust));
+        }
+        let stores = self.stores.borrow().clone();
+        for store in stores {
+            if has_lost_track {
+                let mut logs = store.logs();
+                logs.retain(|log| !vouched_for.contains(&log.id()));
+                store.doubt(&logs).await?;
+            }
+            let in_doubt = store.logs().into_iter().filter(|log| log.is_in_doubt());
+            recovery.damaged.extend(in_doubt.map(|log| log.id()));
         }
         Ok(recovery)
     }
@@ -69,9 +93,19 @@ impl<R: Runtime> Shard<R> {
     /// Begins to commit, and with `credentials` to replicate. Every shard must have recovered.
     pub fn start(self: &Rc<Self>, credentials: Option<Credentials>) {
         self.stores.borrow().iter().for_each(Store::start);
+        if self.config.scrub_bytes_a_second > 0 {
+            let stores = self.stores.borrow();
+            let share = self.config.scrub_bytes_a_second as f64
+                / (self.shard_count() * stores.len()) as f64;
+            stores
+                .iter()
+                .for_each(|it| self.runtime.spawn_background(it.clone().scrub_forever(share)));
+        }
         if let Some((credentials, cluster)) = credentials.zip(self.config.cluster.as_ref()) {
             self.credentials.get_or_init(|| credentials);
             self.runtime.spawn(self.clone().keep_agenda(cluster.replica_max_lag));
+            self.runtime.spawn(self.clone().reinstate_forever());
+            self.runtime.spawn_background(self.clone().mend_forever());
         }
     }
 

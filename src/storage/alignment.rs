@@ -50,6 +50,13 @@ impl<R: Runtime> Store<R> {
         if !self.needs_alignment(log, agreed, leader) {
             return Ok(());
         }
+        // What is to stay may be committed, so it is mended first and not cut.
+        let stump = log.origin(agreed).0.base..agreed;
+        if log.state.borrow().summary.remedy(agreed, leader) == Remedy::Cut
+            && let Some(damaged) = log.damage().into_iter().find(|it| stump.contains(&it.start))
+        {
+            return Err(log.unreadable(damaged));
+        }
         log.state.borrow_mut().aligning = true;
         let (done, outcome) = oneshot::channel();
         let (store, aligned, leader) = (self.clone(), log.clone(), leader.clone());

@@ -36,9 +36,29 @@ pub struct Checkpoint {
 impl Checkpoint {
     pub async fn read(runtime: &impl Runtime, path: &Path) -> io::Result<Option<Self>> {
         let Some(contents) = runtime.read_file(path).await? else { return Ok(None) };
-        let problem = "the file is corrupt. Move it away, and the next start rebuilds it from the \
-                       segments and the journal";
-        Self::decode(&contents).map(Some).ok_or_else(|| invalid(path, problem))
+        Self::decode(&contents).map(Some).ok_or_else(|| invalid(path, "the file is corrupt"))
+    }
+
+    pub async fn write(&self, runtime: &impl Runtime, path: &Path) -> io::Result<()> {
+        let mut contents = Self::opening(self.replay_from);
+        self.logs.iter().for_each(|summary| Self::add(&mut contents, summary));
+        runtime.replace_file(path, Self::seal(contents)).await
+    }
+
+    fn opening(replay_from: u64) -> Vec<u8> {
+        [&[0; 4][..], FORMAT, &replay_from.to_le_bytes()].concat()
+    }
+
+    fn add(contents: &mut Vec<u8>, summary: &Summary) {
+        if !summary.is_blank() {
+            postcard::to_io(summary, contents).expect("a summary can be written to memory");
+        }
+    }
+
+    fn seal(mut contents: Vec<u8>) -> Vec<u8> {
+        let (checksum, body) = contents.split_at_mut(4);
+        checksum.copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+        contents
     }
 
     fn decode(contents: &[u8]) -> Option<Self> {
@@ -105,7 +125,7 @@ impl<R: Runtime> Store<R> {
         self.changed_since_checkpoint.set(false);
         // Earlier frames hold only what is in the tails now, or has left them for the segments.
         let replay_from = self.journal.next_sequence();
-        let contents = RefCell::new([&[0; 4][..], FORMAT, &replay_from.to_le_bytes()].concat());
+        let contents = RefCell::new(Checkpoint::opening(replay_from));
         let reshaped = RefCell::new(Vec::new());
         for_each(self.logs(), concurrency, async |log| {
             self.runtime.yield_if_due().await;
@@ -123,9 +143,7 @@ impl<R: Runtime> Store<R> {
         .await?;
         self.unless_failed()?;
         self.count_producers();
-        let mut contents = contents.into_inner();
-        let (checksum, body) = contents.split_at_mut(4);
-        checksum.copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+        let contents = Checkpoint::seal(contents.into_inner());
         let replace =
             async || self.runtime.replace_file(&self.checkpoint_path, contents.clone()).await;
         self.when_room(replace).await?;
@@ -172,9 +190,7 @@ impl<R: Runtime> Store<R> {
         {
             files.partial_block = None;
         }
-        if !summary.is_blank() {
-            postcard::to_io(&*summary, contents).expect("a summary can be written to memory");
-        }
+        Checkpoint::add(contents, summary);
         summary.end
     }
 

@@ -12,8 +12,7 @@ use std::rc::Rc;
 use super::concurrent::CONCURRENT_LOGS_UNATTENDED;
 use super::layout::{self, SegmentFile};
 use super::log::{FileEnd, Log};
-use super::scan::scan_segment;
-use super::segment::{Lookup, Segment};
+use super::segment::Segment;
 use super::store::Store;
 use super::summary::Summary;
 use crate::ids::{Offset, Position};
@@ -35,31 +34,25 @@ impl<R: Runtime> Store<R> {
         let _slot = self.cut_slots.acquire().await;
         self.write_tail(log, log.end_offset()).await?;
         let Some(at) = at else { return Ok(None) };
-        let rewind = |lookup: Lookup<'_>| (lookup.rewound(at), lookup.segment.size);
-        let rewound = self.look_up(log, at, |_| false, rewind).await;
-        let (mut segment, size) = rewound.map_err(|_| offline(log))?;
+        let rewound = self.look_up(log, at, |_| false, |lookup| lookup.rewound(at)).await;
+        let mut segment = rewound.map_err(|_| offline(log))?;
         unless_offline(log)?;
 
-        let (base, from) = (segment.base, segment.size);
         let times = (segment.first_append_ms, segment.last_append_ms);
         let interval_bytes = log.state.borrow().config.index_interval_bytes;
-        let (mut end, mut reached) = (base, false);
-        let file = self.segment_file(log, base, false).await?;
-        scan_segment(&self.runtime, &*file, from, size.0.into(), async |batch| {
+        let mut end = segment.base;
+        let from = segment.recent.floor(at).map_or(end, |(last, _)| last);
+        let keep = self.walk(log, from..at, async |batch| {
             let header = batch.header();
-            reached = header.next_offset() > at;
-            if reached || header.next_offset() <= end {
-                return Ok(false);
+            let stays = header.next_offset() <= at;
+            if stays {
+                segment.push_after(end, header, interval_bytes, 0);
+                end = header.next_offset();
             }
-            segment.push(header, interval_bytes, 0);
-            end = header.next_offset();
-            Ok(end < at)
-        })
-        .await?;
-        if !reached && end < at && segment.size < size {
-            let path = layout::segment_file(&log.directory, base, layout::LOG);
-            let problem = format!("the batch at position {} is corrupt", segment.size);
-            return Err(layout::invalid(&path, problem));
+            Ok(stays)
+        });
+        if let Some(damaged) = keep.await? {
+            return Err(log.unreadable(damaged));
         }
         (segment.first_append_ms, segment.last_append_ms) = times;
         Ok(Some(Stump { segment, end }))
@@ -72,6 +65,7 @@ impl<R: Runtime> Store<R> {
         shorten: impl FnOnce(&mut Summary),
     ) -> io::Result<()> {
         self.cut_in_memory(log, shorten).await?;
+        log.forget_cut_damage();
         self.record(log).await?;
         {
             let _slot = self.cut_slots.acquire().await;

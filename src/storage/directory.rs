@@ -6,6 +6,7 @@
 //! with any number of shards.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -17,12 +18,14 @@ use crate::ids::{PartitionId, ShardId, TopicId};
 use crate::runtime::{DirectoryEntry, Runtime};
 
 const JOURNAL: &str = "journal";
-const SET_ASIDE: &str = "set-aside";
+pub(super) const SET_ASIDE: &str = "set-aside";
+/// Within that, for the logs that are being refilled from another replica.
+const DAMAGED: &str = "damaged";
 
 #[derive(Clone, Debug)]
 pub struct Run {
     pub path: PathBuf,
-    number: u64,
+    pub(super) number: u64,
     pub shards: usize,
 }
 
@@ -34,6 +37,44 @@ impl Run {
     fn parse(journal: &Path, name: &str) -> Option<Self> {
         let (number, shards) = name.strip_suffix("-shards")?.split_once("-of-")?;
         Some(Self::new(journal, number.parse().ok()?, shards.parse().ok()?))
+    }
+
+    /// The run that counts.
+    pub(super) async fn last(runtime: &impl Runtime, root: &Path) -> io::Result<Option<Self>> {
+        let journal = root.join(JOURNAL);
+        let entries = list_if_there(runtime, &journal).await?;
+        let runs = entries.iter().filter_map(|entry| Self::parse(&journal, &entry.name));
+        Ok(runs.min_by_key(|run| run.number))
+    }
+
+    /// Creates the run after `previous`, in the place of any that were cut off.
+    pub(super) async fn begin(
+        runtime: &impl Runtime,
+        root: &Path,
+        previous: Option<&Self>,
+        shards: usize,
+    ) -> io::Result<Self> {
+        let journal = root.join(JOURNAL);
+        create_within(runtime, root, &journal).await?;
+        // A killed start may have dropped the run before that one without flushing.
+        runtime.flush_directory(&journal).await?;
+        if let Some(run) = previous {
+            // Files are removed on a checkpoint's word, so a killed broker's last must not go back.
+            runtime.flush_directory(&run.path).await?;
+        }
+        for entry in runtime.list_directory(&journal).await? {
+            let path = journal.join(&entry.name);
+            let ours = entry.name.ends_with(DELETED_SUFFIX)
+                || Self::parse(&journal, &entry.name).is_some();
+            if ours && previous.is_none_or(|run| run.path != path) {
+                runtime.remove(&path).await?;
+            }
+        }
+        runtime.flush_directory(&journal).await?;
+        let run = Self::new(&journal, previous.map_or(1, |run| run.number + 1), shards);
+        runtime.create_directory(&run.path).await?;
+        runtime.flush_directory(&journal).await?;
+        Ok(run)
     }
 
     pub fn checkpoint(&self, shard: ShardId) -> PathBuf {
@@ -56,6 +97,7 @@ pub struct DataDirectory {
     pub(super) previous_run: Option<Run>,
     pub(super) run: Run,
     pub(super) partitions: Vec<(PartitionId, Vec<DirectoryEntry>)>,
+    pub(super) shelved: BTreeSet<PartitionId>,
 }
 
 impl DataDirectory {
@@ -76,33 +118,13 @@ impl DataDirectory {
         })
         .await?;
 
-        let journal = root.join(JOURNAL);
-        runtime.create_directory(&journal).await?;
-        runtime.flush_directory(root).await?;
-        let entries = runtime.list_directory(&journal).await?;
-        let runs = entries.iter().filter_map(|entry| Run::parse(&journal, &entry.name));
-        let previous_run = runs.min_by_key(|run| run.number);
-        // A killed start may have dropped the run before that one without flushing.
-        runtime.flush_directory(&journal).await?;
+        let previous_run = Run::last(runtime, root).await?;
         let mut has_crashed = false;
         if let Some(run) = &previous_run {
             let files = runtime.list_directory(&run.path).await?;
             has_crashed = files.iter().any(|file| file.name.ends_with(journal::SUFFIX));
-            // Files are removed on a checkpoint's word, so a killed broker's last must not go back.
-            runtime.flush_directory(&run.path).await?;
         }
-        for entry in &entries {
-            let path = journal.join(&entry.name);
-            let ours =
-                entry.name.ends_with(DELETED_SUFFIX) || Run::parse(&journal, &entry.name).is_some();
-            if ours && previous_run.as_ref().is_none_or(|run| run.path != path) {
-                runtime.remove(&path).await?;
-            }
-        }
-        runtime.flush_directory(&journal).await?;
-        let run = Run::new(&journal, previous_run.as_ref().map_or(1, |run| run.number + 1), shards);
-        runtime.create_directory(&run.path).await?;
-        runtime.flush_directory(&journal).await?;
+        let run = Run::begin(runtime, root, previous_run.as_ref(), shards).await?;
         Ok(Self {
             root: root.to_owned(),
             has_crashed,
@@ -110,6 +132,7 @@ impl DataDirectory {
             previous_run,
             run,
             partitions: partitions.into_inner(),
+            shelved: survey_shelves(runtime, root, catalog).await?,
         })
     }
 
@@ -169,19 +192,91 @@ async fn survey(
     Ok(None)
 }
 
-async fn set_aside(runtime: &impl Runtime, root: &Path, path: &Path) -> io::Result<()> {
-    let shelf = root.join(SET_ASIDE);
-    let batch = shelf.join(runtime.wall_clock_ms().to_string());
-    let target = batch.join(path.file_name().expect("an entry has a name"));
-    for (directory, parent) in [(&shelf, root), (&batch, shelf.as_path())] {
-        runtime.create_directory(directory).await?;
-        runtime.flush_directory(parent).await?;
+/// Removes the damaged files of deleted topics, and returns the logs that have others.
+async fn survey_shelves(
+    runtime: &impl Runtime,
+    root: &Path,
+    catalog: &impl Catalog,
+) -> io::Result<BTreeSet<PartitionId>> {
+    let mut shelved = BTreeSet::new();
+    for entry in list_if_there(runtime, &root.join(SET_ASIDE).join(DAMAGED)).await? {
+        let Some((topic, index)) = layout::parse_partition_directory(&entry.name) else { continue };
+        let Ok(topic) = topic.parse() else { continue };
+        let log = PartitionId { topic, index };
+        match catalog.was_deleted(topic) {
+            true => runtime.remove(&shelf_of(root, log)).await?,
+            false => _ = shelved.insert(log),
+        }
     }
-    runtime.rename(path, &target).await?;
+    Ok(shelved)
+}
+
+pub(super) async fn list_if_there(
+    runtime: &impl Runtime,
+    directory: &Path,
+) -> io::Result<Vec<DirectoryEntry>> {
+    match runtime.list_directory(directory).await {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        listed => listed,
+    }
+}
+
+pub(super) fn shelf_of(root: &Path, log: PartitionId) -> PathBuf {
+    root.join(SET_ASIDE).join(DAMAGED).join(format!("{}-{}", log.topic, log.index))
+}
+
+/// Moves the directory of a log that is to be refilled.
+pub(super) async fn shelve(
+    runtime: &impl Runtime,
+    root: &Path,
+    log: PartitionId,
+    directory: &Path,
+) -> io::Result<()> {
+    let target = move_into(runtime, root, &shelf_of(root, log), directory).await?;
+    tracing::warn!(
+        "{} is damaged, and is being refilled from its leader. Until then its files are in {}",
+        directory.display(),
+        target.display()
+    );
+    runtime.flush_directory(root).await
+}
+
+async fn set_aside(runtime: &impl Runtime, root: &Path, path: &Path) -> io::Result<()> {
+    let target = move_into(runtime, root, &root.join(SET_ASIDE), path).await?;
     tracing::warn!(
         "{} holds data of a topic that the metadata does not know; moved it to {}",
         path.display(),
         target.display()
     );
-    runtime.flush_directory(&batch).await
+    Ok(())
+}
+
+/// Moves `path` into a directory of `shelf` that is named by the time, and returns where it then is.
+async fn move_into(
+    runtime: &impl Runtime,
+    root: &Path,
+    shelf: &Path,
+    path: &Path,
+) -> io::Result<PathBuf> {
+    let batch = shelf.join(runtime.wall_clock_ms().to_string());
+    let target = batch.join(path.file_name().expect("an entry has a name"));
+    create_within(runtime, root, &batch).await?;
+    runtime.rename(path, &target).await?;
+    runtime.flush_directory(&batch).await?;
+    Ok(target)
+}
+
+/// Durably creates `directory`, and its parents up to `root`.
+pub(super) async fn create_within(
+    runtime: &impl Runtime,
+    root: &Path,
+    directory: &Path,
+) -> io::Result<()> {
+    let mut parent = root.to_owned();
+    for name in directory.strip_prefix(root).expect("it lies in the root") {
+        runtime.create_directory(&parent.join(name)).await?;
+        runtime.flush_directory(&parent).await?;
+        parent.push(name);
+    }
+    Ok(())
 }

@@ -2,8 +2,9 @@
 
 use serde::Deserialize;
 
+use super::index::Index;
 use super::producers::{KnownProducers, Producers};
-use super::segment::Segment;
+use super::segment::{SavedIndex, Segment};
 use super::summary::{Holes, Summary};
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
 
@@ -23,7 +24,7 @@ struct OldSummary {
 
 /// The first summary in `bytes`, and what follows it.
 pub fn take_summary(bytes: &[u8]) -> Option<(Summary, &[u8])> {
-    let (old, rest): (OldSummary, _) = postcard::take_from_bytes(bytes).ok()?;
+    let (mut old, rest): (OldSummary, _) = postcard::take_from_bytes(bytes).ok()?;
     let rewritten = old.segments.iter().rposition(|segment| segment.has_gaps);
     let rewritten_until =
         rewritten.map(|last| old.segments.get(last + 1).map_or(old.end, |next| next.base));
@@ -32,6 +33,10 @@ pub fn take_summary(bytes: &[u8]) -> Option<(Summary, &[u8])> {
         purged_below: old.clean_until,
         coming_epochs: Vec::new(),
     });
+    // Those indexes lack the entries that vouch for the batches after a gap.
+    for segment in old.segments.iter_mut().filter(|segment| segment.has_gaps) {
+        (segment.saved, segment.recent) = (SavedIndex::LOST, Index::new(segment.base));
+    }
     let summary = Summary {
         id: old.id,
         generation: old.generation,

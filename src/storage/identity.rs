@@ -28,7 +28,7 @@ impl Identity {
     pub async fn read(runtime: &impl Runtime, root: &Path) -> io::Result<Option<Self>> {
         let path = root.join(FILE_NAME);
         let Some(contents) = runtime.read_file(&path).await? else { return Ok(None) };
-        Self::parse(&contents).map(Some).map_err(|problem| invalid(&path, problem))
+        Self::parse(&contents).map(Some).map_err(|problem| refusal(&path, &problem))
     }
 
     pub fn parse(contents: &[u8]) -> Result<Self, String> {
@@ -84,7 +84,7 @@ pub fn check(
     for (root, identity) in roots.iter().zip(found) {
         if let Some(problem) = identity.as_ref().and_then(|it| conflict(it, cluster, broker, &ids))
         {
-            return Err(invalid(&root.join(FILE_NAME), problem));
+            return Err(refusal(&root.join(FILE_NAME), &problem));
         }
     }
     Ok(())
@@ -142,6 +142,13 @@ pub async fn claim(
         }
     }
     Ok(ids)
+}
+
+/// The file has no checksum, so damage to it looks like any of the other problems.
+fn refusal(path: &Path, problem: &str) -> io::Error {
+    let advice = "If the file is damaged instead, correct it; or, if other brokers have all of this \
+                  one's partitions, empty its directories";
+    invalid(path, format!("{problem}. {advice}"))
 }
 
 fn conflict(

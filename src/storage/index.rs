@@ -1,5 +1,7 @@
 //! A segment's sparse offset and time indexes, in memory and in Kafka's file formats.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use zerocopy::big_endian::{I64, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -112,6 +114,15 @@ impl Index {
         self.positions.get(entry).copied()
     }
 
+    /// The last offset and the position of each indexed batch that begins within `positions`.
+    pub fn entries_within(
+        &self,
+        positions: Range<Position>,
+    ) -> impl Iterator<Item = (Offset, Position)> {
+        let below = |position| self.positions.partition_point(|&at| at < position);
+        (below(positions.start)..below(positions.end)).filter_map(|entry| self.entry(entry))
+    }
+
     /// The first time entry at or above `timestamp`.
     pub fn first_reaching(&self, timestamp: i64) -> Option<Peak> {
         let entry = self.timestamps.partition_point(|&at| at < timestamp);
@@ -129,7 +140,7 @@ impl Index {
         self.offsets.len().max(self.timestamps.len())
     }
 
-    fn last_position(&self) -> Option<Position> {
+    pub fn last_position(&self) -> Option<Position> {
         self.positions.last().copied()
     }
 

@@ -1,6 +1,7 @@
 //! Saves indexes to their files, loads them on demand, and rebuilds those that are lost.
 
 use std::io;
+use std::path::Path;
 use std::rc::Rc;
 
 use super::index::Index;
@@ -83,7 +84,8 @@ impl<R: Runtime> Store<R> {
                 }
                 (segment.base, segment.saved, segment.size)
             };
-            let index = self.read_index(log, base, saved, size).await;
+            let index =
+                read_index(&self.runtime, &log.directory, base, saved, size).await.map(Rc::new);
             ReadError::unless_readable(log)?;
             match index {
                 Some(index) => {
@@ -93,21 +95,6 @@ impl<R: Runtime> Store<R> {
                 None => self.rebuild_index(log, base, saved).await?,
             }
         }
-    }
-
-    async fn read_index(
-        &self,
-        log: &Log,
-        base: Offset,
-        saved: SavedIndex,
-        size: Position,
-    ) -> Option<Rc<Index>> {
-        let read = async |extension| {
-            let path = layout::segment_file(&log.directory, base, extension);
-            self.runtime.read_file(&path).await.ok().flatten().unwrap_or_default()
-        };
-        let (offsets, times) = (read(OFFSET_INDEX).await, read(TIME_INDEX).await);
-        Index::decode(base, size, saved.offsets.of(&offsets)?, saved.times.of(&times)?).map(Rc::new)
     }
 
     async fn rebuild_index(
@@ -120,26 +107,47 @@ impl<R: Runtime> Store<R> {
         self.check(self.write_tail(log, log.end_offset()).await);
         let _files = log.files.lock().await;
         ReadError::unless_readable(log)?;
-        let (size, interval_bytes) = {
+        let (size, has_gaps, interval_bytes) = {
             let state = &mut *log.state.borrow_mut();
             let Some(segment) = state.summary.segment_mut(base).filter(|s| s.saved == lost) else {
                 return Ok(());
             };
-            let size = segment.size;
-            (state.written_size(base, size), state.config.index_interval_bytes)
+            let (size, has_gaps) = (segment.size, segment.has_gaps);
+            (state.written_size(base, size), has_gaps, state.config.index_interval_bytes)
         };
         let path = layout::segment_file(&log.directory, base, OFFSET_INDEX);
         tracing::info!("{}: missing or outdated; rebuilding it", path.display());
 
-        let file = self.segment_file(log, base, false).await?;
-        let mut rebuilt = Segment::new(base);
+        let (mut rebuilt, mut end) = (Segment::new(base), base);
+        let segment_end = log.origin(base).1;
+        let file = match self.segment_file(log, base, false).await {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+            opened => opened,
+        };
         // Entries up to any damage still serve; the read that meets the damage reports it.
-        scan_segment(&self.runtime, &*file, Position(0), size.0.into(), async |batch| {
-            let header = batch.header();
-            let fits = rebuilt.can_index(header.last_offset(), header.size());
-            Ok(fits.then(|| rebuilt.push(header, interval_bytes, 0)).is_some())
-        })
-        .await?;
+        let scan = async {
+            scan_segment(&self.runtime, &*file?, Position(0), size.0.into(), async |batch| {
+                let header = batch.header();
+                // A copy's first segment may begin within a batch.
+                let first = if end == base { header.last_offset() } else { header.base_offset() };
+                let follows = if has_gaps { first >= end } else { header.base_offset() == end };
+                let fits = follows
+                    && header.next_offset() <= segment_end
+                    && rebuilt.can_index(header.last_offset(), header.size());
+                if fits {
+                    rebuilt.push_after(end, header, interval_bytes, 0);
+                    end = header.next_offset();
+                }
+                Ok(fits)
+            })
+            .await
+        };
+        if let Err(error) = scan.await {
+            if log.state.borrow().summary.segment(base).is_some() {
+                log.note_damage(rebuilt.size, base..segment_end, Some(error));
+            }
+            return Err(ReadError::Corrupt);
+        }
         rebuilt.index_peak();
         if let Some(segment) = log.state.borrow_mut().summary.segment_mut(base) {
             rebuilt.recent.extend(&segment.recent, rebuilt.size);
@@ -148,4 +156,20 @@ impl<R: Runtime> Store<R> {
         self.note_change();
         Ok(())
     }
+}
+
+/// The part of a segment's index that lies in its files, if they match `saved`.
+pub async fn read_index(
+    runtime: &impl Runtime,
+    directory: &Path,
+    base: Offset,
+    saved: SavedIndex,
+    size: Position,
+) -> Option<Index> {
+    let read = async |extension| {
+        let path = layout::segment_file(directory, base, extension);
+        runtime.read_file(&path).await.ok().flatten().unwrap_or_default()
+    };
+    let (offsets, times) = (read(OFFSET_INDEX).await, read(TIME_INDEX).await);
+    Index::decode(base, size, saved.offsets.of(&offsets)?, saved.times.of(&times)?)
 }

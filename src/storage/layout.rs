@@ -12,6 +12,8 @@ pub const DELETED_SUFFIX: &str = ".deleted";
 pub const LOG: &str = "log";
 pub const OFFSET_INDEX: &str = "index";
 pub const TIME_INDEX: &str = "timeindex";
+/// Holds the journal's batches for a damaged log.
+pub const UNAPPLIED: &str = "unapplied";
 pub const DRAFT: &str = "cleaned";
 
 pub fn partition_directory(topic: &str, partition: i32) -> String {

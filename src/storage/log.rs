@@ -10,6 +10,7 @@ use bytes::Bytes;
 use tokio::sync::Mutex;
 
 use super::config::LogConfig;
+use super::damage::Damage;
 use super::producers::SequenceError;
 use super::summary::Summary;
 use super::tail::{Place, Tail};
@@ -33,6 +34,9 @@ pub trait LogObserver {
 
     /// Only a leader's log is rolled by age and cut by retention. Every replica compacts.
     fn leads(&self) -> bool;
+
+    /// A reader has met a corrupt spot that was not known.
+    fn damage_found(&self) {}
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +65,8 @@ pub struct Log {
     pub(super) state: RefCell<LogState>,
     /// Held while the log's files are changed, so that two writes in flight never overlap.
     pub(super) files: Mutex<FileEnd>,
+    /// Held by compaction or mending, since their drafts would have the same name.
+    pub(super) rewriting: Mutex<()>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +105,7 @@ pub struct LogState {
     pub shape_on_disk: u64,
     /// Set when a compaction has failed.
     pub compact_after: Option<Instant>,
+    pub damage: Vec<Damage>,
     pub observer: Option<Weak<dyn LogObserver>>,
 }
 
@@ -194,9 +201,16 @@ impl Log {
             shape: 0,
             shape_on_disk: 0,
             compact_after: None,
+            damage: Vec::new(),
             observer: None,
         };
-        Self { id, directory, state: RefCell::new(state), files: Mutex::default() }
+        Self {
+            id,
+            directory,
+            state: RefCell::new(state),
+            files: Mutex::default(),
+            rewriting: Mutex::default(),
+        }
     }
 
     pub fn id(&self) -> PartitionId {
@@ -232,8 +246,7 @@ impl Log {
     /// The epoch in which the record at `offset` was appended, if it has been.
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         let summary = &self.state.borrow().summary;
-        let begun = summary.epochs.partition_point(|&(_, first)| first <= offset);
-        (offset < summary.end).then_some(summary.epochs[begun.checked_sub(1)?].0)
+        summary.epoch_at(offset).filter(|_| offset < summary.end)
     }
 
     /// The bytes of all its batches.

@@ -8,6 +8,9 @@
 //!
 //! A follower's log takes a `copy` of its leader's batches, once `alignment` has made it a prefix
 //! of the leader's `outline`. That may take a `cut`.
+//!
+//! Readers and the `scrub` go through `verify`, which notes `damage`. A cluster mends that with a
+//! `loan`, or by the log's `renewal`; an operator has the `salvage`.
 
 mod alignment;
 mod cache;
@@ -20,6 +23,7 @@ mod concurrent;
 mod config;
 mod copy;
 mod cut;
+mod damage;
 pub mod directory;
 mod format1;
 pub mod identity;
@@ -27,14 +31,18 @@ pub mod index;
 mod index_files;
 mod journal;
 pub mod layout;
+mod loan;
 mod log;
 mod outline;
 mod producers;
 mod read;
 mod recovering;
 mod recovery;
+mod renewal;
 mod retention;
+pub mod salvage;
 mod scan;
+mod scrub;
 mod search;
 pub mod segment;
 mod space;
@@ -42,17 +50,19 @@ mod store;
 mod summary;
 mod tail;
 mod tidy;
+mod verify;
 mod window;
 mod writeback;
 
 pub use chunk::Records;
 pub use config::{CompactionConfig, LogConfig};
 pub use copy::CopyError;
+pub use loan::Loan;
 pub use log::{AppendError, Appended, Log, LogObserver, LogSpec};
 pub use outline::{Origin, Outline};
 pub use producers::SequenceError;
 pub use read::{ReadError, Reading};
-pub use recovery::Claim;
+pub use recovery::{Claim, Recourse, Recovered};
 pub use search::Found;
 pub use space::{Room, is_out_of_space};
 pub use store::{Store, StoreLimits};

@@ -76,6 +76,11 @@ impl Producers {
         self.forgotten_below = self.forgotten_below.max(id);
     }
 
+    /// For a log that may have lost all batches of any producer.
+    pub fn excuse_all(&mut self) {
+        self.forgotten_below = ANY;
+    }
+
     /// Narrows an unknown past to the ids that have been handed out.
     pub fn bound_past(&mut self, next_id: ProducerId) {
         if self.forgotten_below == ANY {

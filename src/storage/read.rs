@@ -9,14 +9,11 @@ use futures_util::future::{LocalBoxFuture, Shared};
 
 use super::cache::Class;
 use super::chunk::{Chunk, Records};
-use super::index::Index;
-use super::layout;
 use super::log::Log;
-use super::segment::Lookup;
 use super::store::Store;
-use super::window::Window;
+use super::verify::Stretch;
 use crate::ids::{Offset, Position};
-use crate::runtime::{DirectFile, Runtime};
+use crate::runtime::Runtime;
 
 /// A disk read is as large as its reader's appetite, within these bounds.
 const WINDOW_BYTES: (usize, usize) = (64 << 10, 2 << 20);
@@ -194,18 +191,18 @@ impl<R: Runtime> Store<R> {
         let key = (log.id, offset);
         let mut loads = self.loads.borrow_mut();
         let start = || {
-            let (store, log, mut place, mut shape) =
-                (self.clone(), log.clone(), place, log.shape());
-            let generation = log.generation();
+            let (store, log, shape, generation) =
+                (self.clone(), log.clone(), log.shape(), log.generation());
             let load = async move {
-                let chunk = loop {
-                    match store.read_chunk(&log, offset, place, window_bytes, shape).await {
-                        _ if log.generation() != generation => break Err(ReadError::Storage),
-                        Ok(None) => (place, shape) = (None, log.shape()),
-                        Ok(Some(chunk)) => break Ok(chunk),
-                        Err(error) => break Err(error),
-                    }
+                let stretch = match offset < log.start_offset() {
+                    _ if log.generation() != generation => Err(ReadError::Storage),
+                    true => Err(ReadError::BelowStart),
+                    false => store.read_stretch(&log, offset, place, shape, window_bytes).await,
                 };
+                let chunk = stretch.and_then(|stretch| match stretch {
+                    Stretch::Intact(chunk) => Ok(chunk),
+                    Stretch::DamagedUntil(_) => Err(ReadError::Corrupt),
+                });
                 store.loads.borrow_mut().remove(&key);
                 chunk.inspect(|chunk| {
                     store.cache.borrow_mut().insert(log.id, chunk.clone(), Class::Loaded);
@@ -217,54 +214,6 @@ impl<R: Runtime> Store<R> {
             load
         };
         loads.entry(key).or_insert_with(start).clone()
-    }
-
-    /// `None` if the log's segments are no longer those of `shape`.
-    async fn read_chunk(
-        &self,
-        log: &Log,
-        offset: Offset,
-        place: Option<(Offset, Position)>,
-        window_bytes: usize,
-        shape: u64,
-    ) -> Result<Option<Chunk>, ReadError> {
-        let _slot = self.read_slots.acquire().await;
-        ReadError::unless_readable(log)?;
-        if offset < log.start_offset() {
-            return Err(ReadError::BelowStart);
-        }
-        let recent_suffices = |recent: &Index| recent.floor(offset).is_some();
-        let plan = |lookup: Lookup<'_>| {
-            Window::plan(&log.state.borrow(), &lookup, offset, place, window_bytes)
-        };
-        let window = self.look_up(log, offset, recent_suffices, plan).await?;
-        let Window { segment, start, end, segment_end, is_last, .. } = window;
-        if log.shape() != shape {
-            return Ok(None);
-        }
-        let read = async {
-            self.segment_file(log, segment, false).await?.read(start.0.into(), end - start).await
-        };
-        let bytes = read.await;
-        ReadError::unless_readable(log)?;
-        if log.shape() != shape {
-            return Ok(None);
-        }
-        let bytes = bytes?;
-
-        let (intact, next) = window.intact_batches(&bytes, offset);
-        let whole = intact.end == end - start;
-        let position = start + intact.start;
-        if intact.is_empty() && !(whole && is_last) {
-            let path = layout::segment_file(&log.directory, segment, layout::LOG);
-            tracing::error!(
-                "{}: the batch at position {position} is corrupt, so offset {offset} cannot be read",
-                path.display()
-            );
-            return Err(ReadError::Corrupt);
-        }
-        let end = if whole && is_last { segment_end } else { next };
-        Ok(Some(Chunk { start: offset, end, segment, position, bytes: bytes.slice(intact) }))
     }
 
     pub(super) async fn age_cache_forever(self: Rc<Self>) {

@@ -22,7 +22,7 @@ use super::scan::{Rest, scan_segment};
 use super::store::{Store, StoreLimits};
 use super::summary::Summary;
 use super::tidy::Shape;
-use crate::ids::{Offset, PartitionId, ShardId};
+use crate::ids::{LeaderEpoch, Offset, PartitionId, ShardId};
 use crate::record::batches;
 use crate::runtime::{DirectFile, DirectoryEntry, Flush, Runtime};
 
@@ -32,6 +32,24 @@ pub enum Claim {
     /// Another shard owns it, or it has been deleted.
     NotOurs,
     Unknown,
+}
+
+/// What the rest of a cluster means for a recovery.
+pub struct Recourse<'a> {
+    /// Whether other replicas can stand in for every log, so that a corrupt checkpoint or journal
+    /// need not stop the start.
+    pub covers_all: bool,
+    /// The epoch that the controller has last handed out.
+    pub latest_epoch: &'a dyn Fn(PartitionId) -> Option<LeaderEpoch>,
+}
+
+pub struct Recovered<R: Runtime> {
+    pub store: Rc<Store<R>>,
+    /// The journal held records of unknown topics.
+    pub found_unknown: bool,
+    /// A checkpoint or journal was corrupt, so any log may have lost records, even one that was not
+    /// found. The caller must put them in doubt before the new run counts.
+    pub lost_track: bool,
 }
 
 /// What is known of a log before its segments are read.
@@ -54,7 +72,30 @@ impl<R: Runtime> Store<R> {
         limits: StoreLimits,
         claim: impl Fn(PartitionId) -> Claim,
     ) -> io::Result<(Rc<Self>, bool)> {
+        let recovered = Self::recover_with(runtime, directory, shard, limits, claim, None).await?;
+        Ok((recovered.store, recovered.found_unknown))
+    }
+
+    /// The same, for a broker that may be one of a cluster.
+    pub async fn recover_with(
+        runtime: R,
+        directory: &DataDirectory,
+        shard: ShardId,
+        limits: StoreLimits,
+        claim: impl Fn(PartitionId) -> Claim,
+        recourse: Option<&Recourse<'_>>,
+    ) -> io::Result<Recovered<R>> {
         let store = Self::new(runtime, directory, shard, limits);
+        let mut lost_track = false;
+        let mut tolerate = |error: io::Error| {
+            if !recourse.is_some_and(|it| it.covers_all) {
+                let advice = "Run `corelog repair`, which salvages all that is intact";
+                return Err(io::Error::new(error.kind(), format!("{error}. {advice}")));
+            }
+            tracing::error!("{error}. The replicas concerned must catch up before they may lead");
+            lost_track = true;
+            Ok(())
+        };
         let mut evidence = BTreeMap::<PartitionId, Evidence>::new();
         for (id, listing) in &directory.partitions {
             evidence.entry(*id).or_default().listing = Some(listing);
@@ -64,7 +105,8 @@ impl<R: Runtime> Store<R> {
             // With as many shards as before, each partition has the owner that it had.
             let same_owners = run.shards == directory.run.shards;
             for old in (0..run.shards).map(ShardId).filter(|&old| !same_owners || old == shard) {
-                let checkpoint = Checkpoint::read(&store.runtime, &run.checkpoint(old)).await?;
+                let checkpoint = Checkpoint::read(&store.runtime, &run.checkpoint(old)).await;
+                let checkpoint = checkpoint.or_else(|error| tolerate(error).map(|()| None))?;
                 journals.push((&run.path, old, checkpoint.as_ref().map(|it| it.replay_from)));
                 for summary in checkpoint.into_iter().flat_map(|it| it.logs) {
                     let id = summary.id;
@@ -79,7 +121,7 @@ impl<R: Runtime> Store<R> {
         let logs = RefCell::new(BTreeMap::new());
         for_each(evidence, CONCURRENT_LOGS_UNATTENDED, async |(id, evidence)| {
             if let Claim::Ours(spec) = claim(id) {
-                let recovering = store.open_log(spec, evidence, flushes_known).await?;
+                let recovering = store.open_log(spec, evidence, flushes_known, recourse).await?;
                 logs.borrow_mut().insert(id, recovering);
             }
             Ok(())
@@ -108,7 +150,8 @@ impl<R: Runtime> Store<R> {
                 journal::replay(&store.runtime, path, old, from, learn).await?;
             }
             let replay = |entry: Entry<'_>| with_log(entry, &|log, it| log.replay(&it, now_ms));
-            journal::replay(&store.runtime, path, old, from, replay).await?;
+            let hole = journal::replay(&store.runtime, path, old, from, replay).await?;
+            hole.map_or(Ok(()), &mut tolerate)?;
         }
 
         for_each(logs.into_values(), CONCURRENT_LOGS_UNATTENDED, async |log| {
@@ -117,7 +160,7 @@ impl<R: Runtime> Store<R> {
         .await?;
         store.checkpoint(CONCURRENT_LOGS_UNATTENDED).await?;
         store.measure().await;
-        Ok((store, found_unknown))
+        Ok(Recovered { store, found_unknown, lost_track })
     }
 
     async fn open_log(
@@ -125,6 +168,7 @@ impl<R: Runtime> Store<R> {
         spec: LogSpec,
         evidence: Evidence<'_>,
         flushes_known: bool,
+        recourse: Option<&Recourse<'_>>,
     ) -> io::Result<Recovering> {
         let log = self.create_log(spec);
         let directory_exists = evidence.listing.is_some();
@@ -146,10 +190,11 @@ impl<R: Runtime> Store<R> {
             checkpointed.is_cut = false;
         }
         let mut summary = checkpointed.clone();
-        let may_cut = summary.damaged_below.take().is_none() && flushes_known;
+        let may_cut = summary.damaged_below.is_none() && flushes_known;
+        summary.damaged_below.take_if(|_| recourse.is_none());
 
         let damage = match missing_data(&log, &summary, &files) {
-            None => self.scan_new_data(&log, &mut summary, &files, may_cut).await?,
+            None => self.scan_new_data(&log, &mut summary, &files, may_cut, recourse).await?,
             missing => missing,
         };
         if summary.holes.gaps_below > checkpointed.holes.gaps_below {
@@ -168,7 +213,7 @@ impl<R: Runtime> Store<R> {
             partial_block: None,
         };
         log.state.borrow_mut().restore(summary);
-        let known_flushed = checkpointed.damaged_below.unwrap_or(checkpointed.end);
+        let known_flushed = checkpointed.end.max(checkpointed.damaged_below.unwrap_or_default());
         Ok(Recovering {
             log,
             checkpointed,
@@ -186,7 +231,11 @@ impl<R: Runtime> Store<R> {
         summary: &mut Summary,
         files: &SegmentFiles,
         may_cut: bool,
+        recourse: Option<&Recourse<'_>>,
     ) -> io::Result<Option<String>> {
+        // A checkpoint that knows of a later epoch shows that the controller's word is out of date.
+        let latest_epoch = recourse.and_then(|it| (it.latest_epoch)(log.id));
+        let latest_epoch = latest_epoch.filter(|&it| Some(it) >= summary.last_epoch());
         let (config, now_ms) = (log.state.borrow().config, self.runtime.wall_clock_ms());
         let first = files.partition_point(|&(base, _)| base < summary.active().base);
         for (index, &(base, file_size)) in files.iter().enumerate().skip(first) {
@@ -208,13 +257,28 @@ impl<R: Runtime> Store<R> {
                 continue;
             }
             let file = self.segment_file(log, base, false).await?;
+            let mut is_from_the_future = false;
             let rest = scan_segment(&self.runtime, &*file, start, file_size, async |batch| {
                 let batch = batch.header();
                 let follows = if may_cut { summary.admits(batch) } else { summary.precedes(batch) };
-                let fits = follows && summary.active().can_index(batch.last_offset(), batch.size());
+                // No checksum covers the epoch.
+                is_from_the_future = latest_epoch.is_some_and(|it| batch.leader_epoch() > it);
+                let is_in_order =
+                    latest_epoch.is_none() || Some(batch.leader_epoch()) >= summary.last_epoch();
+                let fits = follows
+                    && is_in_order
+                    && !is_from_the_future
+                    && summary.active().can_index(batch.last_offset(), batch.size());
                 Ok(fits.then(|| summary.push(batch, &config, now_ms)).is_some())
             })
-            .await?;
+            .await;
+            let rest = match rest {
+                Ok(_) if is_from_the_future => return Ok(Some(ends_early(log, summary))),
+                Ok(rest) => rest,
+                // The error may pass, but a claim that has been given up is gone.
+                Err(error) if recourse.is_some_and(|it| !it.covers_all) => return Err(error),
+                Err(error) => return Ok(Some(format!("{error}, at offset {}", summary.end))),
+            };
             // A segment is trimmed and flushed before the next one is created.
             let is_last = index + 1 == files.len();
             if rest != Rest::Nothing && !(is_last && (may_cut || rest == Rest::Padding)) {
@@ -250,13 +314,14 @@ impl<R: Runtime> Store<R> {
         let first = batches(&saved).next().map(|batch| batch.header().base_offset());
         if let Some(first) = first {
             self.create_log_directory(&log, &mut files).await?;
-            let path = layout::segment_file(&log.directory, first, "unapplied");
+            let path = layout::segment_file(&log.directory, first, layout::UNAPPLIED);
             self.runtime.write_file(&path, 0, saved, Flush::Yes).await?;
             self.runtime.flush_directory(&log.directory).await?;
         }
         tracing::error!(
-            "{damage}, but the log was flushed up to offset {known_flushed}. The partition stays \
-             offline and its files untouched; restore them, or delete the topic"
+            "{damage}, but the log was flushed up to offset {known_flushed}. The partition is \
+             offline here. Unless another replica leads it, its files stay untouched: restore them, \
+             or stop the broker and run `corelog repair`"
         );
         let summary = Summary { damaged_below: Some(known_flushed), ..checkpointed };
         log.state.borrow_mut().restore(summary);
@@ -265,7 +330,7 @@ impl<R: Runtime> Store<R> {
     }
 }
 
-fn segment_files(listing: &[DirectoryEntry]) -> SegmentFiles {
+pub(super) fn segment_files(listing: &[DirectoryEntry]) -> SegmentFiles {
     let logs = listing.iter().filter_map(|entry| match layout::parse_segment_file(&entry.name)? {
         (base, SegmentFile::Log) => Some((base, entry.size)),
         _ => None,

@@ -1,10 +1,11 @@
 //! Walks through a segment file, batch by batch, for as long as they are intact.
 
 use std::io;
+use std::path::Path;
 
 use crate::ids::Position;
 use crate::record::{Batch, BatchError, BatchHeader};
-use crate::runtime::{DirectFile, Runtime};
+use crate::runtime::{BLOCK_BYTES, DirectFile, Runtime};
 
 /// Most scans find only padding, so reads start small and double.
 const FIRST_READ_BYTES: usize = 16 << 10;
@@ -58,4 +59,27 @@ pub async fn scan_segment(
         runtime.yield_if_due().await;
     }
     Ok(Rest::Nothing)
+}
+
+/// Has zeros for the blocks that the disk cannot read.
+pub async fn read_despite_errors(
+    runtime: &impl Runtime,
+    path: &Path,
+    size: u64,
+) -> io::Result<Vec<u8>> {
+    let file = runtime.open_direct(path, false).await?;
+    let mut contents = vec![0; size as usize];
+    for (start, part) in
+        (0..).step_by(LARGEST_READ_BYTES).zip(contents.chunks_mut(LARGEST_READ_BYTES))
+    {
+        if let Ok(read) = file.read(start, part.len()).await {
+            part[..read.len()].copy_from_slice(&read);
+            continue;
+        }
+        for (start, block) in (start..).step_by(BLOCK_BYTES).zip(part.chunks_mut(BLOCK_BYTES)) {
+            let read = file.read(start, block.len()).await.unwrap_or_default();
+            block[..read.len()].copy_from_slice(&read);
+        }
+    }
+    Ok(contents)
 }

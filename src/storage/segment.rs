@@ -1,5 +1,7 @@
 //! What a log knows of one segment without reading it.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use super::index::{Index, Peak};
@@ -39,6 +41,12 @@ pub struct SavedIndex {
 pub struct Prefix {
     pub bytes: u32,
     checksum: u32,
+}
+
+impl SavedIndex {
+    /// Matches no files, so that the index is rebuilt.
+    pub const LOST: Self =
+        Self { offsets: Prefix { bytes: 0, checksum: 1 }, times: Prefix { bytes: 0, checksum: 1 } };
 }
 
 impl Prefix {
@@ -82,8 +90,18 @@ impl Segment {
             && i64::from(self.size.0) + batch_bytes as i64 <= LIMIT
     }
 
-    /// Accounts for one more batch at the end.
-    pub fn push(&mut self, batch: &BatchHeader, index_interval_bytes: u32, now_ms: i64) {
+    /// Accounts for one more batch, after those that end at `end`. If it begins elsewhere it is
+    /// indexed, since nothing else would vouch for its offsets.
+    pub fn push_after(
+        &mut self,
+        end: Offset,
+        batch: &BatchHeader,
+        index_interval_bytes: u32,
+        now_ms: i64,
+    ) {
+        let is_indexed = self.recent.last_position() == Some(self.size);
+        let follows_gap = batch.base_offset() != end && !is_indexed;
+        self.has_gaps |= follows_gap;
         if self.is_empty() {
             self.first_append_ms = now_ms;
         }
@@ -92,7 +110,7 @@ impl Segment {
             self.peak =
                 Some(Peak { timestamp: batch.max_timestamp(), offset: batch.last_offset() });
         }
-        if self.size - self.last_indexed > index_interval_bytes as usize {
+        if follows_gap || self.size - self.last_indexed > index_interval_bytes as usize {
             self.recent.push(batch.last_offset(), self.size);
             self.last_indexed = self.size;
             self.index_peak();
@@ -127,10 +145,23 @@ impl Lookup<'_> {
         self.last(|index| index.floor(offset))
     }
 
+    /// The first indexed batch that ends at or above `offset`.
+    pub fn ceiling(&self, offset: Offset) -> Option<(Offset, Position)> {
+        self.first(|index| index.ceiling(offset))
+    }
+
+    pub fn entries_within(
+        &self,
+        positions: Range<Position>,
+    ) -> impl Iterator<Item = (Offset, Position)> {
+        let indexes = self.saved.into_iter().chain([&self.segment.recent]);
+        indexes.flat_map(move |index| index.entries_within(positions.clone()))
+    }
+
     /// Where a read that begins at `start` may stop: at a batch boundary, past the batch that holds
     /// `offset`, and after at least `bytes`.
     pub fn read_end(&self, start: Position, offset: Offset, bytes: usize) -> Position {
-        let boundary = self.first(|index| index.ceiling(offset)).and_then(|(_, holder)| {
+        let boundary = self.ceiling(offset).and_then(|(_, holder)| {
             let least = (holder + 1).max(start + bytes);
             self.first(|index| index.boundary_from(least))
         });
@@ -202,7 +233,9 @@ mod tests {
 
     fn rebuilt(base: i64, log: &[u8]) -> Segment {
         let mut segment = Segment::new(Offset(base));
-        batches(log).for_each(|batch| segment.push(batch.header(), KAFKAS_INTERVAL_BYTES, 0));
+        for batch in batches(log).map(|batch| batch.header()) {
+            segment.push_after(batch.base_offset(), batch, KAFKAS_INTERVAL_BYTES, 0);
+        }
         segment.index_peak();
         segment
     }

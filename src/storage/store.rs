@@ -2,7 +2,7 @@
 //! cache. The other files of this module add the store's behaviour, one concern each.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -68,6 +68,8 @@ pub struct Store<R: Runtime> {
     pub(super) checkpoints_begun: Cell<u64>,
     pub(super) checkpointing: Mutex<()>,
 
+    /// The logs whose damaged files wait in `set-aside/`, whichever shard owns them.
+    pub(super) shelved: RefCell<BTreeSet<PartitionId>>,
     pub(super) cut_slots: Semaphore,
     pub(super) alignment_ended: Notify,
 
@@ -106,6 +108,7 @@ impl<R: Runtime> Store<R> {
             checkpoint_wanted: Notify::new(),
             checkpoints_begun: Cell::new(0),
             checkpointing: Mutex::new(()),
+            shelved: RefCell::new(directory.shelved.clone()),
             cut_slots: Semaphore::new(CONCURRENT_LOGS_UNATTENDED),
             alignment_ended: Notify::new(),
             cache: RefCell::new(Cache::new(limits.cache_bytes)),
@@ -158,6 +161,7 @@ impl<R: Runtime> Store<R> {
         for log in &logs {
             self.logs.borrow_mut().remove(&log.id);
             log.set_status(Status::Deleted);
+            self.drop_shelved(log);
         }
         let store = self.clone();
         async move { store.remove_deleted(&logs).await }

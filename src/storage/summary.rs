@@ -27,6 +27,7 @@ pub struct Summary {
     /// When the first of the tombstones there may go.
     pub tombstones_due_ms: Option<i64>,
     /// Set once the files were found corrupt: the offset that they must reach to count as whole.
+    /// In a cluster it stays until the replica has given up its claim.
     pub damaged_below: Option<Offset>,
     /// The high watermark at the last checkpoint.
     pub watermark: Offset,
@@ -85,6 +86,18 @@ impl Summary {
 
     pub fn last_epoch(&self) -> Option<LeaderEpoch> {
         self.epochs.last().map(|&(epoch, _)| epoch)
+    }
+
+    /// The epoch that has last begun at or below `offset`.
+    pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        let begun = self.epochs.partition_point(|&(_, first)| first <= offset);
+        Some(self.epochs[begun.checked_sub(1)?].0)
+    }
+
+    /// Whether a batch that the log has states its true epoch. Below the start nobody knows.
+    pub fn confirms_epoch(&self, batch: &BatchHeader) -> bool {
+        let last = batch.last_offset();
+        last < self.start || self.epoch_at(last).is_none_or(|it| it == batch.leader_epoch())
     }
 
     /// Whether `batch` lies beyond the log's end. An empty log may start within its first batch.
@@ -146,8 +159,8 @@ impl Summary {
 
     /// Accounts for a stamped batch at the end of the active segment.
     pub fn push(&mut self, batch: &BatchHeader, config: &LogConfig, now_ms: i64) {
-        self.active_mut().has_gaps |= batch.base_offset() != self.end;
-        self.active_mut().push(batch, config.index_interval_bytes, now_ms);
+        let end = self.end;
+        self.active_mut().push_after(end, batch, config.index_interval_bytes, now_ms);
         if self.last_epoch() != Some(batch.leader_epoch()) {
             self.begin_epoch(batch.leader_epoch(), batch.base_offset());
         }

@@ -1,13 +1,16 @@
 //! One read from a segment file: which bytes to ask for, and which of them to believe.
+//!
+//! No checksum covers a batch's base offset or its epoch. The offset must follow from the batch
+//! before it, unless the index names it, and the epoch from the log's history.
 
 use std::ops::Range;
 
 use super::log::LogState;
 use super::segment::Lookup;
+use super::summary::Summary;
 use crate::ids::{Offset, Position};
-use crate::record::{Batch, BatchHeader};
+use crate::record::Batch;
 
-#[derive(Clone, Copy)]
 pub struct Window {
     pub segment: Offset,
     pub start: Position,
@@ -15,17 +18,12 @@ pub struct Window {
     pub segment_end: Offset,
     /// Whether it reaches the end of its segment.
     pub is_last: bool,
-    has_gaps: bool,
-    first_batch: Anchor,
-}
-
-/// What is known of a batch from elsewhere.
-#[derive(Clone, Copy)]
-enum Anchor {
-    Follows(Offset),
-    EndsAt(Offset),
-    /// It is the first of a segment with gaps, whose base may lie within it.
-    EndsAfter(Offset),
+    /// From this offset on, a read begins at a later entry of the index.
+    pub interval_end: Offset,
+    /// Where the batches before the window end, unless the first one is in `indexed`.
+    follows: Offset,
+    /// The last offset and the position of each batch that need not follow the one before it.
+    indexed: Vec<(Offset, Position)>,
 }
 
 impl Window {
@@ -39,53 +37,55 @@ impl Window {
         bytes: usize,
     ) -> Self {
         let segment = lookup.segment;
-        let (start, first_batch) = match (place, lookup.floor(offset)) {
-            (Some((base, start)), _) if base == segment.base => (start, Anchor::Follows(offset)),
-            (_, Some((last, start))) => (start, Anchor::EndsAt(last)),
-            _ if segment.has_gaps => (Position(0), Anchor::EndsAfter(segment.base)),
-            _ => (Position(0), Anchor::Follows(segment.base)),
+        let (start, follows, first) = match (place, lookup.floor(offset)) {
+            (Some((base, start)), _) if base == segment.base => (start, offset, None),
+            (_, floor) => (floor.map_or(Position(0), |it| it.1), segment.base, floor),
         };
         let end =
             lookup.read_end(start, offset, bytes).min(log.written_size(segment.base, segment.size));
+        let segment_end = log.summary.segment_end(log.summary.segment_index(segment.base));
         Self {
             segment: segment.base,
             start,
             end,
-            segment_end: log.summary.segment_end(log.summary.segment_index(segment.base)),
+            segment_end,
             is_last: end == segment.size,
-            has_gaps: segment.has_gaps,
-            first_batch,
+            interval_end: lookup.ceiling(offset).map_or(segment_end, |(last, _)| last + 1),
+            follows,
+            indexed: match segment.has_gaps {
+                true => lookup.entries_within(start..end).collect(),
+                false => Vec::from_iter(first),
+            },
         }
     }
 
     /// Where in `bytes` the intact batches from the one that holds `offset` lie, and the offset
     /// after them.
-    pub fn intact_batches(&self, bytes: &[u8], offset: Offset) -> (Range<usize>, Offset) {
-        let (mut intact, mut anchor, mut next) = (0..0, self.first_batch, self.segment);
+    pub fn intact_batches(
+        &self,
+        bytes: &[u8],
+        offset: Offset,
+        log: &Summary,
+    ) -> (Range<usize>, Offset) {
+        let (mut intact, mut next) = (0..0, self.follows);
+        let mut indexed = self.indexed.iter().peekable();
         while let Ok(batch) = Batch::parse(&bytes[intact.end..]) {
             let header = batch.header();
+            let is_in_place = match indexed.next_if(|(_, at)| *at == self.start + intact.end) {
+                Some(&(last, _)) => header.last_offset() == last,
+                None => header.base_offset() == next && header.next_offset() <= self.segment_end,
+            };
             let wanted = header.next_offset() > offset;
-            if !self.is_in_place(header, anchor) || (wanted && batch.verify_checksum().is_err()) {
+            let is_sound = || log.confirms_epoch(header) && batch.verify_checksum().is_ok();
+            if !is_in_place || (wanted && !is_sound()) {
                 break;
             }
             intact.end += header.size();
             next = header.next_offset();
-            anchor = Anchor::Follows(next);
             if !wanted {
                 intact.start = intact.end;
             }
         }
         (intact, next)
-    }
-
-    /// No checksum covers a batch's base offset.
-    fn is_in_place(&self, batch: &BatchHeader, anchor: Anchor) -> bool {
-        batch.next_offset() <= self.segment_end
-            && match anchor {
-                Anchor::EndsAt(last) => batch.last_offset() == last,
-                Anchor::EndsAfter(base) => batch.next_offset() > base,
-                Anchor::Follows(end) if self.has_gaps => batch.base_offset() >= end,
-                Anchor::Follows(end) => batch.base_offset() == end,
-            }
     }
 }

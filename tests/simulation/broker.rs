@@ -13,6 +13,7 @@ use corelog::api;
 use corelog::config::BrokerConfig;
 use corelog::ids::{LeaderEpoch, ShardId};
 use corelog::metadata::Endpoint;
+use corelog::metadata::zookeeper::ZooKeeper;
 use corelog::node::lifecycle;
 use corelog::runtime::Runtime;
 use corelog::shard::{Limits, Seat, Shard};
@@ -147,8 +148,7 @@ impl Broker {
         world.boot(&self.host, process);
         world.set_skew_ms(process, self.skew_ms.get());
         world.network.listen(&self.host, PORT, move |socket| _ = queue.send(socket));
-        let zookeeper = (config.cluster.as_ref())
-            .map(|it| self.zookeeper.client(&self.host, process, it.zookeeper_session_timeout));
+        let zookeeper = self.zookeeper_client(process);
         let endpoint = Endpoint { listener: LISTENER.into(), host: self.host.clone(), port: PORT };
         world.spawn(process, async move {
             let started = lifecycle::start(&first, vec![endpoint], zookeeper).await;
@@ -161,6 +161,11 @@ impl Broker {
             stage.update(|stage| if stage == Stage::Joining { Stage::Ready } else { stage });
             Ok(())
         })
+    }
+
+    pub fn zookeeper_client(&self, process: Process) -> Option<Rc<dyn ZooKeeper>> {
+        let timeout = self.config.borrow().cluster.as_ref()?.zookeeper_session_timeout;
+        Some(self.zookeeper.client(&self.host, process, timeout))
     }
 
     /// A caller that gives up on this must kill the broker.

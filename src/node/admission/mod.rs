@@ -7,13 +7,14 @@ mod holdings;
 mod seat;
 
 use std::io;
+use std::rc::Rc;
 use std::time::Duration;
 
 use holdings::Holdings;
 
 use crate::config::{BrokerConfig, ClusterConfig};
 use crate::ids::{BrokerId, ClusterId, DirectoryId, Incarnation};
-use crate::metadata::zookeeper::{Charter, EnrolError, Registry, is_transient};
+use crate::metadata::zookeeper::{Charter, EnrolError, Registry, ZooKeeper, is_transient};
 use crate::metadata::{Broker, ClusterImage, Endpoint, LocalStore, Standing};
 use crate::peer::Credentials;
 use crate::runtime::Runtime;
@@ -76,6 +77,33 @@ pub async fn admit<R: Runtime>(
             Err(error)
         }
     }
+}
+
+/// The metadata that a start would find, and the broker's id. Changes nothing.
+pub async fn recall<R: Runtime>(
+    runtime: &R,
+    config: &BrokerConfig,
+    zookeeper: Option<Rc<dyn ZooKeeper>>,
+) -> io::Result<(ClusterImage, BrokerId)> {
+    let holdings = Holdings::read(runtime, config).await?;
+    let unused = || io::Error::other("no broker has used these directories; check log.dirs");
+    let (cluster_id, id) =
+        (holdings.known().ok_or_else(unused)?.1.cluster, holdings.single_node_id());
+    holdings.check(cluster_id, id)?;
+    if let Some(local) = &holdings.local {
+        return Ok((local.image(id, config)?, id));
+    }
+    let Some((cluster, zookeeper)) = config.cluster.as_ref().zip(zookeeper) else {
+        return Err(holdings.lack_of_metadata().await?);
+    };
+    let registry = &Registry::new(zookeeper);
+    let admission = Admission { runtime, config, cluster, registry, holdings };
+    let charter = admission.patiently(async || registry.charter().await).await?;
+    let charter = charter.filter(|charter| charter.id == cluster_id).ok_or_else(|| {
+        let address = registry.address();
+        io::Error::other(format!("{address} has no cluster {cluster_id}; check zookeeper.connect"))
+    })?;
+    Ok((admission.load(&charter, id).await?, id))
 }
 
 struct Admission<'a, R> {

@@ -17,6 +17,7 @@ use crate::metadata::OFFSETS_TOPIC;
 use crate::runtime::{Charge, Runtime};
 use crate::shard::Shard;
 use crate::shard::partition::{CommitObserver, CommitWaiter, Partition};
+use crate::storage::ReadError;
 
 /// Requests wait for a load during its first moments, since a refusal makes clients back off.
 const LOAD_PATIENCE: Duration = Duration::from_millis(250);
@@ -189,15 +190,33 @@ impl<R: Runtime> Host<R> {
     }
 
     async fn read_log(self: &Rc<Self>, shard: &Shard<R>) -> Result<Box<Coordinator>, String> {
-        let mut coordinator = Box::new(Coordinator::new(shard.config.groups.clone()));
         let Partition { store, log, .. } = &*self.partition;
-        // What is not committed yet will be, or the leadership ends first. Every reply waits for it.
-        let (from, until) = (log.start_offset(), log.end_offset());
-        match store.scan(log, from, until, |batch| Ok(coordinator.replay_batch(batch).err())).await
-        {
-            Ok(None) => Ok(coordinator),
-            Ok(Some(malformed)) => Err(malformed),
-            Err(_) => Err("the partition cannot be read, for the reason given above".into()),
+        loop {
+            let mut coordinator = Box::new(Coordinator::new(shard.config.groups.clone()));
+            // What is not committed yet will be, or the leadership ends first. Every reply waits for it.
+            let (from, until) = (log.start_offset(), log.end_offset());
+            match store.scan(log, from, until, |it| Ok(coordinator.replay_batch(it).err())).await {
+                Ok(None) => return Ok(coordinator),
+                Ok(Some(malformed)) => return Err(malformed),
+                Err(ReadError::Corrupt)
+                    if self.partition.has_followers() && self.is_in_office() =>
+                {
+                    self.await_mending(shard).await;
+                }
+                Err(_) => {
+                    return Err("the partition cannot be read, for the reason given above".into());
+                }
+            }
+        }
+    }
+
+    async fn await_mending(&self, shard: &Shard<R>) {
+        let damage = self.partition.log.damage();
+        loop {
+            shard.runtime.sleep(LOAD_PATIENCE).await;
+            if damage.is_empty() || self.partition.log.damage() != damage || !self.is_in_office() {
+                return;
+            }
         }
     }
 

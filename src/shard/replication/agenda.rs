@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use super::Replica;
+use super::worklist::Worklist;
 use crate::controller::Command;
 use crate::ids::PartitionId;
 use crate::metadata::Proposal;
@@ -32,6 +33,10 @@ pub struct Agenda<R: Runtime> {
     partitions: RefCell<Vec<Rc<Partition<R>>>>,
     /// The logs that have failed, until the controller has heard.
     failures: RefCell<BTreeSet<PartitionId>>,
+    /// The logs in which a reader has met damage.
+    pub(super) damaged: Worklist,
+    /// The replicas that the controller has taken offline.
+    pub(super) offline: Worklist,
     is_reporting: Cell<bool>,
     wake: Notify,
 }
@@ -42,6 +47,8 @@ impl<R: Runtime> Agenda<R> {
             now: Cell::new(Tick(0)),
             partitions: RefCell::default(),
             failures: RefCell::default(),
+            damaged: Worklist::default(),
+            offline: Worklist::default(),
             is_reporting: Cell::new(false),
             wake: Notify::new(),
         })

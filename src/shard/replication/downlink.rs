@@ -20,7 +20,7 @@ use crate::replication::{Step, Ticket};
 use crate::runtime::{Budget, Runtime};
 use crate::shard::Shard;
 use crate::shard::partition::Partition;
-use crate::storage::{Origin, Reading};
+use crate::storage::{Origin, ReadError, Reading};
 
 const MAX_COPY_BYTES: usize = 1 << 20;
 const MAX_ENTRIES_A_FRAME: usize = 1024;
@@ -244,6 +244,9 @@ impl<R: Runtime> Downlink<R> {
             let Some(channel) = link.channel.borrow().clone() else { return };
             if read.is_ok() {
                 return link.deliver(&partition, order, &mut Frames::new(&channel));
+            }
+            if read == Err(ReadError::Corrupt) {
+                partition.yield_to(&link);
             }
             partition.with_feed(&link, |feed, epoch, _| {
                 (epoch == order.epoch).then(|| feed.failed(order.ticket.round))

@@ -173,6 +173,20 @@ impl<R: Runtime> Partition<R> {
         })?
     }
 
+    /// The follower at the end of `link` needs batches that are damaged here.
+    pub(super) fn yield_to(&self, link: &Downlink<R>) {
+        self.leading(|leading| {
+            let feed = leading.outlet(link)?.feed;
+            leading.leader.yield_to(feed);
+            Some(())
+        });
+        self.replica.put_on_agenda();
+    }
+
+    pub fn has_followers(&self) -> bool {
+        self.leading(|leading| !leading.leader.feeds.is_empty()) == Some(true)
+    }
+
     pub(super) fn leave_queue(&self, link: &Downlink<R>) {
         self.leading(|leading| leading.outlet(link).map(|outlet| outlet.is_queued = false));
     }

@@ -1,12 +1,16 @@
 //! Gives each of a shard's replicas the role that the metadata names, and drives its state machine.
 //!
 //! A leader's shard has a `downlink` to each shard on which it has followers; that shard's end of
-//! the connection is an `uplink`. The `agenda` does what depends on time.
+//! the connection is an `uplink`. The `agenda` does what depends on time. `mending` and
+//! `reinstating` make up for damage.
 
 mod agenda;
 mod downlink;
 mod leading;
+mod mending;
+mod reinstating;
 mod uplink;
+mod worklist;
 
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
@@ -89,6 +93,10 @@ impl<R: Runtime> Partition<R> {
         }
     }
 
+    pub(super) fn ask_for_mending(&self) {
+        self.replica.agenda.damaged.add(self.log.id());
+    }
+
     /// Ends the role of a partition that has been deleted.
     pub(super) fn retire(&self) {
         self.turn_away(UnknownTopicOrPartition);
@@ -132,6 +140,7 @@ impl<R: Runtime> Shard<R> {
             replica.role.replace(Role::Leading(Leading::new(leader)));
         }
         self.update_leader(partition, state, &image);
+        self.review_standing(partition, state);
         self.conclude_inquiry(partition);
         if topic.is_internal() {
             self.follow_leadership(partition);

@@ -80,8 +80,11 @@ impl<R: Runtime> Shard<R> {
         partition.replica.round.set(lead.round);
         let own = partition.log.outline();
         if lead.is_inquiry {
-            let stance =
-                if is_ahead(&own, &lead.outline) { Stance::Ahead } else { Stance::NotAhead };
+            // It could not lead the other past the damage, and would hand back.
+            let is_stuck = lead.outline.end >= partition.high_watermark()
+                && partition.log.damage().iter().any(|it| it.start == lead.outline.end);
+            let is_ahead = is_ahead(&own, &lead.outline) && !is_stuck;
+            let stance = if is_ahead { Stance::Ahead } else { Stance::NotAhead };
             return uplink.report(Follower::answer(&lead, stance));
         }
         if partition.room() == Room::Nothing {

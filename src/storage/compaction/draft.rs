@@ -20,6 +20,7 @@ pub struct Draft<'a, R: Runtime> {
     runtime: &'a R,
     file: R::File,
     segment: Segment,
+    end: Offset,
     index_interval_bytes: u32,
     written_bytes: u64,
     unwritten: Vec<u8>,
@@ -38,10 +39,19 @@ impl<'a, R: Runtime> Draft<'a, R> {
         let file = runtime.open_direct(&path, true).await?;
         runtime.flush_directory(&log.directory).await?;
         let mut segment = Segment::new(base);
-        (segment.revision, segment.has_gaps) = (revision, true);
+        segment.revision = revision;
         let index_interval_bytes = log.state.borrow().config.index_interval_bytes;
         let unwritten = Vec::new();
-        Ok(Self { path, runtime, file, segment, index_interval_bytes, written_bytes: 0, unwritten })
+        Ok(Self {
+            path,
+            runtime,
+            file,
+            segment,
+            end: base,
+            index_interval_bytes,
+            written_bytes: 0,
+            unwritten,
+        })
     }
 
     pub async fn push(&mut self, batch: &[u8]) -> io::Result<()> {
@@ -49,7 +59,8 @@ impl<'a, R: Runtime> Draft<'a, R> {
         if !self.segment.can_index(header.last_offset(), batch.len()) {
             return Err(layout::invalid(&self.path, "the segment would exceed 2 GiB"));
         }
-        self.segment.push(header, self.index_interval_bytes, 0);
+        self.segment.push_after(self.end, header, self.index_interval_bytes, 0);
+        self.end = header.next_offset();
         self.unwritten.extend_from_slice(batch);
         if self.unwritten.len() >= WRITE_BYTES {
             self.check_space().await?;

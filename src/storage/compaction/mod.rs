@@ -8,6 +8,7 @@
 mod draft;
 mod due;
 mod keys;
+mod mend;
 mod sieve;
 
 use std::io;
@@ -19,9 +20,9 @@ use super::concurrent::CONCURRENT_LOGS;
 use super::config::LogConfig;
 use super::layout;
 use super::log::Log;
-use super::scan::{Rest, scan_segment};
 use super::segment::Segment;
 use super::store::Store;
+use super::summary::{Holes, Summary};
 use crate::ids::{Offset, Position};
 use crate::record::Batch;
 use crate::runtime::Runtime;
@@ -42,12 +43,26 @@ struct Source {
     last_append_ms: i64,
 }
 
+impl Source {
+    fn all(summary: &Summary) -> impl Iterator<Item = Self> {
+        summary.segments.iter().enumerate().map(|(index, segment)| Self {
+            generation: summary.generation,
+            base: segment.base,
+            end: summary.segment_end(index),
+            size: segment.size,
+            first_append_ms: segment.first_append_ms,
+            last_append_ms: segment.last_append_ms,
+        })
+    }
+}
+
 impl<R: Runtime> Store<R> {
     pub(super) async fn compact_forever(self: Rc<Self>) {
         loop {
             self.runtime.sleep(self.limits.compaction_interval).await;
             for log in self.logs() {
                 let Some(until) = self.due_until(&log) else { continue };
+                let Ok(_alone) = log.rewriting.try_lock() else { continue };
                 // Nothing depends on a draft, so a failure here costs only the work done.
                 if let Err(error) = self.compact(&log, until).await
                     && error.kind() != io::ErrorKind::Interrupted
@@ -83,15 +98,7 @@ impl<R: Runtime> Store<R> {
         let (config, dirty_from, mut sources) = {
             let state = log.state.borrow();
             let summary = &state.summary;
-            let sources = summary.segments.iter().enumerate().map(|(index, segment)| Source {
-                generation,
-                base: segment.base,
-                end: summary.segment_end(index),
-                size: segment.size,
-                first_append_ms: segment.first_append_ms,
-                last_append_ms: segment.last_append_ms,
-            });
-            let sources: Vec<_> = sources.take_while(|source| source.base < until).collect();
+            let sources: Vec<_> = Source::all(summary).take_while(|it| it.base < until).collect();
             (state.config, summary.clean_until.max(summary.start), sources)
         };
         let compaction = config.compaction.ok_or(io::ErrorKind::Interrupted)?;
@@ -135,7 +142,7 @@ impl<R: Runtime> Store<R> {
         let mut keys = LastOffsets::new(self.limits.compaction_bytes, most, secret);
         let mut overflow = None;
         for &source in sources.iter().filter(|source| source.end > from) {
-            self.walk(log, source, async |batch| {
+            self.walk_source(log, source, async |batch| {
                 if batch.header().next_offset() > from && !Sieve::is_exempt(batch.header()) {
                     let noted = batch.for_each_record(|record| match record.key {
                         Some(key) if record.offset >= from && !keys.note(key, record.offset) => {
@@ -158,7 +165,7 @@ impl<R: Runtime> Store<R> {
     /// Spares the writing of a segment that would stay as it is.
     async fn would_change(&self, log: &Log, source: Source, sieve: &mut Sieve) -> io::Result<bool> {
         let mut changes = false;
-        self.walk(log, source, async |batch| {
+        self.walk_source(log, source, async |batch| {
             changes = !matches!(sift(log, sieve, batch)?, Verdict::Keep);
             Ok(!changes)
         })
@@ -170,7 +177,7 @@ impl<R: Runtime> Store<R> {
         let mut draft = Draft::create(self, log, group[0].base).await?;
         let fill = async {
             for &source in group {
-                self.walk(log, source, async |batch| {
+                self.walk_source(log, source, async |batch| {
                     match sift(log, sieve, batch)? {
                         Verdict::Keep => draft.push(batch.bytes()).await?,
                         Verdict::Replace(bytes) => draft.push(&bytes).await?,
@@ -180,12 +187,33 @@ impl<R: Runtime> Store<R> {
                 })
                 .await?;
             }
-            draft.finish().await
+            Ok(())
         };
-        let outcome = fill.await;
+        let filled = fill.await;
+        self.replace(log, group, draft, filled, |holes| {
+            holes.gaps_below = holes.gaps_below.max(sieve.end);
+            holes.purged_below = holes.purged_below.max(sieve.purged_below);
+        })
+        .await
+    }
+
+    /// Puts `draft` in the place of `group` if it has been `filled`, and else removes it.
+    async fn replace(
+        &self,
+        log: &Log,
+        group: &[Source],
+        mut draft: Draft<'_, R>,
+        filled: io::Result<()>,
+        widen: impl FnOnce(&mut Holes),
+    ) -> io::Result<()> {
+        let outcome = async {
+            filled?;
+            draft.finish().await
+        }
+        .await;
         let _files = log.files.lock().await;
-        let outcome = outcome.and_then(|segment| self.install(log, group, segment, sieve));
-        if outcome.is_err() && !log.is_deleted() {
+        let outcome = outcome.and_then(|segment| self.install(log, group, segment, widen));
+        if outcome.is_err() && log.is_readable() {
             self.runtime.remove(&draft.path).await?;
         }
         outcome?;
@@ -197,13 +225,12 @@ impl<R: Runtime> Store<R> {
         Ok(())
     }
 
-    /// Puts `segment` in the place of `group`.
     fn install(
         &self,
         log: &Log,
         group: &[Source],
         mut segment: Segment,
-        sieve: &Sieve,
+        widen: impl FnOnce(&mut Holes),
     ) -> io::Result<()> {
         self.check_source(log, group[0])?;
         let state = &mut *log.state.borrow_mut();
@@ -213,9 +240,7 @@ impl<R: Runtime> Store<R> {
         segment.first_append_ms = replaced[0].first_append_ms;
         segment.last_append_ms = replaced.iter().map(|it| it.last_append_ms).max().unwrap_or(0);
         state.summary.segments.splice(places, [segment]);
-        let holes = &mut state.summary.holes;
-        holes.gaps_below = holes.gaps_below.max(sieve.end);
-        holes.purged_below = holes.purged_below.max(sieve.purged_below);
+        widen(&mut state.summary.holes);
         state.shape += 1;
         group.iter().for_each(|source| self.close_segment_file(log, source.base));
         self.cache.borrow_mut().forget(log.id, group[0].base..group[group.len() - 1].end);
@@ -224,38 +249,21 @@ impl<R: Runtime> Store<R> {
     }
 
     /// Shows `visit` a segment's batches, until it returns false.
-    async fn walk(
+    async fn walk_source(
         &self,
         log: &Log,
         source: Source,
         mut visit: impl AsyncFnMut(Batch<'_>) -> io::Result<bool>,
     ) -> io::Result<()> {
-        let file = self.segment_file(log, source.base, false).await;
-        self.check_source(log, source)?;
-        let (mut next, mut stopped) = (source.base, false);
-        let size = source.size.0.into();
-        let rest = scan_segment(&self.runtime, &*file?, Position(0), size, async |batch| {
-            let header = batch.header();
-            // A copy's first segment may begin within a batch.
-            let first =
-                if next == source.base { header.last_offset() } else { header.base_offset() };
-            if first < next || header.next_offset() > source.end {
-                return Ok(false);
-            }
-            next = header.next_offset();
+        let walk = self.walk(log, source.base..source.end, async |batch| {
             self.check_source(log, source)?;
-            stopped = !visit(batch).await?;
-            self.runtime.yield_if_due().await;
-            Ok(!stopped)
-        })
-        .await;
-        // A cut may have shortened the file.
+            log.state.borrow().config.compaction.ok_or(io::ErrorKind::Interrupted)?;
+            visit(batch).await
+        });
         self.check_source(log, source)?;
-        if rest? == Rest::Nothing || stopped {
-            return Ok(());
-        }
-        let path = layout::segment_file(&log.directory, source.base, layout::LOG);
-        Err(layout::invalid(&path, format!("the batch after offset {next} is corrupt")))
+        let damaged = walk.await?;
+        self.check_source(log, source)?;
+        damaged.map_or(Ok(()), |offsets| Err(log.unreadable(offsets)))
     }
 
     /// Fails if the work on `source` has become pointless.
@@ -265,11 +273,9 @@ impl<R: Runtime> Store<R> {
         if is_there { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
     }
 
-    /// Fails if the log has been cut since `generation`, or is no longer to be compacted.
+    /// Fails if the log has been cut since `generation`, or may no longer be changed.
     fn check_log(&self, log: &Log, generation: u32) -> io::Result<()> {
-        let wanted = self.may_reshape(log)
-            && log.generation() == generation
-            && log.state.borrow().config.compaction.is_some();
+        let wanted = self.may_reshape(log) && log.generation() == generation;
         if wanted { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
     }
 }

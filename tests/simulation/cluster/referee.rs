@@ -234,7 +234,9 @@ impl History {
         let sound = replicas.iter().filter(|(run, _)| Some(run.id) != suspect);
         for (run, replica) in sound.filter(|_| !self.was_compacted) {
             let own = self.watermarks.entry(*run).or_default();
-            *own = replica.watermark.max(*own);
+            // A damaged replica begins anew while it is offline.
+            let is_offline = state.offline.contains(&run.id);
+            *own = if is_offline { Offset(0) } else { replica.watermark.max(*own) };
             if replica.flushed < *own {
                 return Err(format!("rule 4: {run:?} has cut committed records"));
             }

@@ -32,7 +32,7 @@ async fn assert_offline_and_untouched(it: &mut Fixture) {
 }
 
 /// Gives partition 0 `count` commits that only its journal holds, one a block, and returns that file.
-async fn commit_to_journal_and_cut_power(it: &mut Fixture, count: usize) -> PathBuf {
+pub async fn commit_to_journal_and_cut_power(it: &mut Fixture, count: usize) -> PathBuf {
     it.idle().await;
     for _ in 0..count {
         it.append(0, SMALL_BYTES).await.unwrap();
@@ -184,11 +184,11 @@ fn a_corrupt_commit_before_an_intact_one_stops_the_start_and_changes_nothing() {
 }
 
 #[test]
-fn the_advice_for_a_corrupt_journal_gets_the_other_partitions_running() {
+fn without_its_checkpoints_a_corrupt_journal_stops_only_its_partitions() {
     with_broker(async |it| {
         let journal = commit_to_journal_and_cut_power(it, 3).await;
         it.disk.flip_byte(journal, BLOCK_BYTES + 600);
-        assert!(it.refusal().await.contains("move the .checkpoint files out"));
+        assert!(it.refusal().await.contains("corelog repair"));
         remove_checkpoints(it);
         assert_offline_and_untouched(it).await;
     });
@@ -205,7 +205,7 @@ fn a_corrupt_checkpoint_stops_the_start_and_a_missing_one_is_rebuilt() {
         it.disk.flip_byte(&checkpoint, 20);
         let refusal = it.refusal().await;
         assert!(refusal.contains(checkpoint.to_str().unwrap()), "{refusal}");
-        assert!(refusal.contains("Move it away"), "{refusal}");
+        assert!(refusal.contains("corelog repair"), "{refusal}");
 
         it.disk.delete(checkpoint);
         it.start().await;

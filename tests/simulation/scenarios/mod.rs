@@ -15,5 +15,7 @@ mod groups;
 mod peers;
 mod random;
 mod registry;
+mod salvage;
+mod verification;
 mod versions;
 mod waiting;

@@ -10,4 +10,5 @@ mod growth;
 mod office;
 mod producers;
 mod random;
+mod repair;
 mod tombstones;
