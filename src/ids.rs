@@ -63,6 +63,16 @@ number! {
     ShardId(usize)
 }
 
+/// No counter of 64 bits gets beyond this, so one that is within it can be counted on from.
+pub const LARGEST_COUNT: u64 = 1 << 62;
+
+impl Offset {
+    /// For one that comes from a file or from another broker.
+    pub fn is_plausible(self) -> bool {
+        self.0 as u64 <= LARGEST_COUNT
+    }
+}
+
 impl BrokerId {
     /// Kafka's protocol has this where there is no leader or controller.
     pub const NOBODY: Self = Self(-1);

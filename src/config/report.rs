@@ -5,7 +5,7 @@ use std::fmt;
 /// Why a configuration is refused: one line for each problem, with what to do about it.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct ConfigError(pub(super) String);
+pub struct ConfigError(pub(crate) String);
 
 impl ConfigError {
     pub fn in_topic(self, name: &str) -> Self {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kafka_protocol::ResponseError::StaleBrokerEpoch;
+use kafka_protocol::ResponseError::{InvalidRequest, StaleBrokerEpoch};
 
 use super::Controller;
 use super::partition::{Revision, remove};
@@ -32,6 +32,7 @@ impl Controller<'_> {
         damaged: &[PartitionId],
         cleaned: &[TopicId],
     ) -> Result<(), Refusal> {
+        broker.check().map_err(|problem| Refusal::new(InvalidRequest, problem))?;
         let id = broker.id;
         let earlier = self.image.broker(id).cloned();
         if earlier.as_ref().is_some_and(|it| it.incarnation > broker.incarnation) {

@@ -19,7 +19,9 @@ pub use command::{Command, Election, Outcome, TopicKey, TopicSummary};
 pub use liveness::{Liveness, Presence};
 pub use settings::{Alteration, Resource};
 pub use succession::{Contact, Move, PULSE_INTERVAL, Succession};
-pub use topics::{Growth, NewTopic, Placement, check_topic_name};
+pub use topics::{Growth, NewTopic, Placement};
+
+pub use crate::metadata::check_topic_name;
 
 use crate::config::BrokerConfig;
 use crate::ids::{BrokerId, ProducerId};

@@ -14,11 +14,9 @@ use super::placement::{assign_slots, candidates, spread};
 use super::{Controller, TopicKey, TopicSummary};
 use crate::config::{Overrides, TopicConfig};
 use crate::ids::{LeaderEpoch, TopicId};
-use crate::metadata::{BrokerIds, Change, PartitionState, TopicDefinition};
+use crate::metadata::{BrokerIds, Change, PartitionState, TopicDefinition, check_topic_name};
 use crate::refusal::Refusal;
 
-/// With a partition's number, the longest name is the longest that a directory can have.
-const MAX_NAME_BYTES: usize = 249;
 const MAX_PARTITIONS_A_TOPIC: usize = 100_000;
 const MAX_PARTITIONS: usize = 200_000;
 /// There may be one partition for this much of the controller's memory.
@@ -54,20 +52,6 @@ impl NewTopic {
         let placement = Placement::Spread { partitions: None, replication_factor: None };
         Self { name, placement, overrides: Overrides::new() }
     }
-}
-
-pub fn check_topic_name(name: &str) -> Result<(), Refusal> {
-    let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-    let problem = if name.is_empty() || name.len() > MAX_NAME_BYTES {
-        format!("it must have 1 to {MAX_NAME_BYTES} characters, not {}", name.len())
-    } else if !name.bytes().all(legal) {
-        format!("{name:?} has a character other than ASCII letters, digits, '.', '_' and '-'")
-    } else if matches!(name, "." | ".." | "__cluster_metadata") {
-        format!("it cannot be {name:?}")
-    } else {
-        return Ok(());
-    };
-    Err(Refusal::new(InvalidTopicException, format!("Topic name is invalid: {problem}.")))
 }
 
 impl Controller<'_> {

@@ -63,10 +63,13 @@ impl ClusterImage {
         }
     }
 
-    /// Moves on to the next version. Fails, and changes nothing, if a setting is not valid.
+    /// Moves on to the next version. Fails, and changes nothing, if a change is not valid.
     pub fn commit(&mut self, changes: &[Change]) -> Result<(), ConfigError> {
         let mut next = self.clone();
-        changes.iter().try_for_each(|change| next.apply(change))?;
+        for change in changes {
+            change.check(&next).map_err(ConfigError)?;
+            next.apply(change)?;
+        }
         next.version.0 += 1;
         *self = next;
         Ok(())

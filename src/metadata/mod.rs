@@ -7,6 +7,7 @@ mod format_1;
 mod image;
 mod load;
 mod local;
+mod plausible;
 mod topic;
 pub mod zookeeper;
 
@@ -19,6 +20,7 @@ pub use change::{BrokerOverrides, Change, decode_changes, encode_changes};
 pub use image::{ClusterImage, TopicChange};
 pub use load::{Load, Loads};
 pub use local::LocalStore;
+pub use plausible::check_topic_name;
 pub use topic::{
     MislaidCopy, OFFSETS_TOPIC, PartitionState, Proposal, Tombstone, Topic, TopicDefinition,
 };

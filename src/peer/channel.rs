@@ -49,7 +49,11 @@ impl<R: Runtime> Channel<R> {
     /// Waits for a message, and meanwhile sends what is queued. One task at a time may call it. Once
     /// a call has failed or been dropped, the channel is good only for a last [`Channel::flush`].
     pub async fn receive(&self) -> Result<Message, PeerError> {
-        decode(self.link.receive(MAX_FRAME_BYTES).await?)
+        let message = decode(self.link.receive(MAX_FRAME_BYTES).await?)?;
+        match message.is_plausible() {
+            true => Ok(message),
+            false => Err(PeerError::damaged("it has an impossible offset or version")),
+        }
     }
 
     /// Waits until the socket has taken all that is queued, as for a last word before closing.

@@ -5,7 +5,9 @@ use std::ops::Range;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use crate::ids::{ControllerEpoch, LeaderEpoch, MetadataVersion, Offset, PartitionId};
+use crate::ids::{
+    ControllerEpoch, LARGEST_COUNT, LeaderEpoch, MetadataVersion, Offset, PartitionId,
+};
 use crate::storage::{Loan, Origin, Outline};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -52,6 +54,32 @@ pub enum Message {
         offsets: Range<Offset>,
     },
     Loan(PartitionId, Box<Loan>),
+}
+
+impl Message {
+    /// Whether its numbers are such that the receiver can reckon with them.
+    pub(super) fn is_plausible(&self) -> bool {
+        let all = |offsets: &[Offset]| offsets.iter().all(|offset| offset.is_plausible());
+        match self {
+            Self::Subscribe { version, .. }
+            | Self::Heartbeat { applied: version }
+            | Self::Metadata { version, .. }
+            | Self::Response { version, .. } => version.0 <= LARGEST_COUNT,
+            Self::Request { .. } | Self::Poll { .. } | Self::Vote { .. } => true,
+            Self::Lead(leads) => leads.iter().all(|Lead { outline: it, .. }| {
+                all(&[it.start, it.end, it.gaps_below, it.purged_below])
+                    && it.epochs.iter().all(|epoch| epoch.1.is_plausible())
+            }),
+            Self::Copy(copies) => copies
+                .iter()
+                .all(|it| all(&[it.from, it.until, it.watermark, it.log_start, it.deleted_below])),
+            Self::Borrow { offsets, .. } => all(&[offsets.start, offsets.end]),
+            Self::Loan(_, loan) => all(&[loan.offsets.start, loan.offsets.end, loan.clean_until]),
+            Self::Progress(reports) => {
+                reports.iter().all(|it| all(&[it.flushed, it.deleted_below]))
+            }
+        }
+    }
 }
 
 /// A leader begins a round of replication, by telling a follower what its log looks like.

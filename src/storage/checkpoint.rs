@@ -70,12 +70,12 @@ impl Checkpoint {
         let (sequence, mut rest) = current.unwrap_or(body).split_first_chunk()?;
         let mut logs = Vec::new();
         while !rest.is_empty() {
-            let summary;
+            let summary: Summary;
             (summary, rest) = match current {
                 Some(_) => postcard::take_from_bytes(rest).ok()?,
                 None => format1::take_summary(rest)?,
             };
-            logs.push(summary);
+            logs.push(summary.is_plausible().then_some(summary)?);
         }
         Some(Self { replay_from: u64::from_le_bytes(*sequence), logs })
     }
@@ -184,7 +184,7 @@ impl<R: Runtime> Store<R> {
         let now_ms = self.runtime.wall_clock_ms();
         let expiration_ms = self.producer_expiration().as_millis().try_into();
         summary.producers.forget_idle_since(now_ms - expiration_ms.unwrap_or(i64::MAX));
-        if now_ms - summary.active().last_append_ms > DELAY.as_millis() as i64
+        if now_ms.saturating_sub(summary.active().last_append_ms) > DELAY.as_millis() as i64
             && state.tail.bytes() == 0
             && let Ok(mut files) = log.files.try_lock()
         {

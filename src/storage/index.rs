@@ -185,6 +185,14 @@ impl Index {
         sound.then_some(index)
     }
 
+    /// Whether this can be the index of a segment with this base and size.
+    pub(super) fn fits(&self, base: Offset, size: Position) -> bool {
+        self.base == base
+            && self.offsets.len() == self.positions.len()
+            && self.timestamps.len() == self.timestamp_offsets.len()
+            && self.positions.iter().all(|&position| position <= size)
+    }
+
     fn entry(&self, entry: usize) -> Option<(Offset, Position)> {
         let offset = self.base + i64::from(*self.offsets.get(entry)?);
         Some((offset, self.positions[entry]))

@@ -83,6 +83,19 @@ impl Segment {
         self.size == Position(0)
     }
 
+    pub(super) fn is_plausible(&self) -> bool {
+        let is_within = |peak: Peak| {
+            peak.offset.is_plausible() && u32::try_from(peak.offset - self.base).is_ok()
+        };
+        // A batch is larger than its entry in an index.
+        let below_size = [self.last_indexed.0, self.saved.offsets.bytes, self.saved.times.bytes];
+        self.base.is_plausible()
+            && i32::try_from(self.size.0).is_ok()
+            && below_size.iter().all(|&bytes| bytes <= self.size.0)
+            && self.peak.is_none_or(is_within)
+            && self.recent.fits(self.base, self.size)
+    }
+
     /// Whether Kafka's index format can describe the segment with this batch in it.
     pub fn can_index(&self, last_offset: Offset, batch_bytes: usize) -> bool {
         const LIMIT: i64 = i32::MAX as i64;

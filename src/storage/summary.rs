@@ -78,6 +78,18 @@ impl Summary {
         }
     }
 
+    /// Whether it has the shape that all code relies on, which a right checksum does not show.
+    pub fn is_plausible(&self) -> bool {
+        let Self { start, end, clean_until, ref holes, ref segments, .. } = *self;
+        let epochs = self.epochs.iter().chain(&holes.coming_epochs).map(|epoch| epoch.1);
+        let offsets = [start, end, clean_until, holes.gaps_below, holes.purged_below];
+        let reach = |active: &Segment| if active.is_empty() { 1 << 30 } else { u32::MAX.into() };
+        epochs.chain(offsets).all(Offset::is_plausible)
+            && segments.iter().all(Segment::is_plausible)
+            && segments.is_sorted_by_key(|segment| segment.base)
+            && segments.last().is_some_and(|it| (0..=reach(it)).contains(&(end - it.base)))
+    }
+
     /// Whether a checkpoint may leave the log out.
     pub fn is_blank(&self) -> bool {
         (self.end, self.generation, self.damaged_below) == (Offset(0), 0, None)
