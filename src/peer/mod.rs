@@ -17,6 +17,8 @@ mod secret;
 mod tests;
 
 pub use channel::{Channel, DetachedChannel};
+pub use decode::decode;
+pub use encode::encode;
 pub use error::PeerError;
 pub use frame::is_hello;
 pub use greeting::{Credentials, Purpose};

@@ -71,7 +71,7 @@ pub struct Shard<R: Runtime> {
     mailboxes: Arc<[Mailbox<Self>]>,
     run: Cell<BrokerRun>,
     /// In a cluster only.
-    credentials: OnceCell<Credentials>,
+    pub credentials: OnceCell<Credentials>,
     /// What clients are told, and their requests are routed by. Every shard has acted on it.
     image: RefCell<Rc<ClusterImage>>,
     /// What this shard has acted on, or is acting on.

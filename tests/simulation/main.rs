@@ -12,6 +12,8 @@
 mod broker;
 mod client;
 mod cluster;
+#[path = "../../fuzz/targets/mod.rs"]
+mod fuzz_targets;
 mod group_client;
 mod machine;
 mod model;

@@ -10,6 +10,7 @@ mod damage;
 mod directories;
 mod fixture;
 mod full_disk;
+mod fuzz;
 mod group_versions;
 mod groups;
 mod peers;
