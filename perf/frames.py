@@ -95,6 +95,11 @@ def metadata(topic: str | None) -> bytes:
     return request(3, 1, array([string(topic)]) if topic else struct.pack(">i", -1))
 
 
+def create(topic: str, partitions: int) -> bytes:
+    wish = string(topic) + struct.pack(">ih", partitions, 1) + array([]) + array([])
+    return request(19, 2, array([wish]) + struct.pack(">i?", 60_000, False))
+
+
 def commit(group: str, topic: str, note: str) -> bytes:
     entry = struct.pack(">iq", 0, 0) + string(note)
     member = struct.pack(">i", -1) + string("") + struct.pack(">q", -1)

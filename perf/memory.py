@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import frames
@@ -27,6 +27,8 @@ PARTITIONS = 10_000
 # Of each kind of client that misbehaves.
 CROWD = 200
 PATIENCE_S = 120
+# In the reply to a write to the topic "probe".
+WRITE_ERROR_POSITION = 23
 
 
 def connect(address: str) -> socket.socket:
@@ -35,28 +37,34 @@ def connect(address: str) -> socket.socket:
 
 
 class Stage:
-    """A broker, and the connections and threads that load it until the stage is left."""
+    """A broker, and the connections and threads that load it until the stage is closed."""
 
-    def __init__(self, broker: Brokers, stack: ExitStack) -> None:
-        self.broker, self.stack, self.ended = broker, stack, threading.Event()
-        self.threads = stack.enter_context(ThreadPoolExecutor(64))
+    def __init__(self, broker: Brokers) -> None:
+        self.broker, self.ended = broker, threading.Event()
+        self.threads = ThreadPoolExecutor(64)
+        self.connections: list[socket.socket] = []
         self.tasks: list[Future[None]] = []
 
     def create(self, topic: str, partitions: int) -> None:
-        self.broker.run("topics", "--create", f"--topic={topic}", f"--partitions={partitions}")
+        with connect(self.broker.address) as connection:
+            connection.sendall(frames.create(topic, partitions))
+            if error := struct.unpack_from(">h", frames.receive(connection), 14 + len(topic))[0]:
+                sys.exit(f"cannot create {topic}: error {error}")
 
     def connect(self) -> socket.socket:
-        return self.stack.enter_context(connect(self.broker.address))
+        self.connections.append(connect(self.broker.address))
+        return self.connections[-1]
 
     def keep_asking(self, rounds: Iterable[list[bytes]]) -> None:
         """Sends each round's requests at once, and reads their replies."""
 
+        connection = self.connect()
+
         def ask() -> None:
-            with connect(self.broker.address) as connection:
-                for requests in itertools.takewhile(lambda _: not self.ended.is_set(), rounds):
-                    connection.sendall(b"".join(requests))
-                    for _ in requests:
-                        frames.receive(connection)
+            for requests in rounds:
+                connection.sendall(b"".join(requests))
+                for _ in requests:
+                    frames.receive(connection)
 
         self.tasks.append(self.threads.submit(ask))
 
@@ -74,10 +82,20 @@ class Stage:
 
         self.tasks.append(self.threads.submit(push))
 
-    def end(self) -> None:
-        self.ended.set()
+    def check(self) -> None:
+        """Fails if a part of the load has stopped."""
         for task in self.tasks:
-            task.result()
+            if task.done():
+                task.result()
+
+    def close(self) -> None:
+        self.ended.set()
+        for connection in self.connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self.threads.shutdown()
+        for connection in self.connections:
+            connection.close()
 
 
 def connections(stage: Stage) -> None:
@@ -167,7 +185,7 @@ def longest_wait(address: str, seconds: float) -> float:
             return reply
 
         while time.monotonic() < deadline:
-            error, offset = struct.unpack_from(">hq", ask(write), 19 + 4)
+            error, offset = struct.unpack_from(">hq", ask(write), WRITE_ERROR_POSITION)
             if error or len(ask(frames.fetch("probe", [0], offset))) < 100_000:
                 raise RuntimeError(f"the well-behaved client was not served (error {error})")
             ask(frames.metadata("probe"))
@@ -184,12 +202,12 @@ def measure(options: argparse.Namespace, loads: list[str]) -> tuple[float, float
         # A process of its own does not wait for the threads that make the load.
         spawn = multiprocessing.get_context("spawn")
         prober = stack.enter_context(ProcessPoolExecutor(1, spawn))
-        stage = Stage(broker, stack)
-        stack.callback(stage.end)
+        stage = stack.enter_context(closing(Stage(broker)))
         stage.create("probe", 1)
         for load in loads:
             LOADS[load](stage)
         wait = prober.submit(longest_wait, broker.address, options.seconds).result()
+        stage.check()
         status = Path(f"/proc/{broker.pids[0]}/status").read_text()
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / LIMIT_BYTES, wait
 

@@ -24,6 +24,8 @@ use crate::runtime::Runtime;
 pub const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 const FIRST_VERSION_WITH_LISTENER_NOT_FOUND: i16 = 6;
 const FIRST_VERSION_WITH_NULL_NAMES: i16 = 12;
+/// A reply with no more is made however short memory is.
+const MODEST_PARTITIONS: usize = 256;
 
 pub async fn handle<R: Runtime>(call: Call<R>, request: MetadataRequest) -> Result<Reply, Hangup> {
     // Version 0 has no null, and asks for all topics with an empty list.
@@ -41,6 +43,9 @@ pub async fn handle<R: Runtime>(call: Call<R>, request: MetadataRequest) -> Resu
         _ => FxHashMap::default(),
     };
 
+    if asked.as_ref().is_none_or(|asked| is_much(asked, &call.shard().image())) {
+        call.shard().replies.room().await;
+    }
     let image = call.shard().image();
     let reachable = Reachable::new(&call, &image);
     let answer = |reference: TopicRef| match reference.find(&image) {
@@ -62,6 +67,11 @@ pub async fn handle<R: Runtime>(call: Call<R>, request: MetadataRequest) -> Resu
         response.cluster_authorized_operations = CLUSTER_OPERATIONS;
     }
     call.reply(&response)
+}
+
+fn is_much(asked: &IndexSet<TopicRef>, image: &ClusterImage) -> bool {
+    let topics = asked.iter().filter_map(|reference| reference.find(image).ok());
+    topics.map(|topic| topic.partitions.len()).sum::<usize>() > MODEST_PARTITIONS
 }
 
 /// Returns the error that each of them gets if it is still missing afterwards.

@@ -131,8 +131,24 @@ apis! {
 const MAX_HEADER_FIELDS: usize = 100;
 
 /// Their replies are no larger than in proportion to the request, or wait for room by themselves.
-const MODEST_APIS: [ApiKey; 5] =
-    [ApiKey::Produce, ApiKey::Fetch, ApiKey::OffsetCommit, ApiKey::Heartbeat, ApiKey::ApiVersions];
+const MODEST_APIS: &[ApiKey] = {
+    use ApiKey::*;
+    &[
+        Produce,
+        Fetch,
+        ListOffsets,
+        Metadata,
+        OffsetCommit,
+        OffsetFetch,
+        FindCoordinator,
+        JoinGroup,
+        Heartbeat,
+        LeaveGroup,
+        SyncGroup,
+        ApiVersions,
+        InitProducerId,
+    ]
+};
 
 /// With more, they too wait until there is room for replies.
 const MODEST_FIELDS: usize = 1000;

@@ -33,7 +33,12 @@ pub async fn handle<R: Runtime>(
         return call.reply(&ask(&call, wanted).await.await);
     }
     let response = ask(&call, wanted).await;
-    Ok(Reply::later(async move { call.frame(&response.await) }))
+    Ok(Reply::later(async move {
+        let response = response.await;
+        // Encoding copies each commit's metadata.
+        call.shard().replies.room().await;
+        call.frame(&response)
+    }))
 }
 
 /// Returns once the questions are on their way.
