@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use kafka_protocol::messages::{BrokerId, ResponseHeader};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, StrBytes};
-use tokio::sync::MutexGuard;
+use tokio::sync::{Mutex, MutexGuard};
 
 use super::affinity::Affinity;
 use super::fetch::FetchSession;
@@ -111,7 +111,13 @@ impl<R: Runtime> Call<R> {
     /// Waits for the turn to gather a reply that may be as large as all that is stored of a kind.
     /// The handler keeps the turn until it returns a [`Reply::Now`].
     pub async fn survey(&self) -> MutexGuard<'_, ()> {
-        let turn = self.shard().survey_turn.lock().await;
+        self.take_turn(&self.shard().survey_turn).await
+    }
+
+    /// A crowd that asks for large replies then delays other clients by one of them at a time.
+    pub async fn take_turn<'a>(&self, queue: &'a Mutex<()>) -> MutexGuard<'a, ()> {
+        let turn = queue.lock().await;
+        self.shard().runtime.yield_if_due().await;
         self.shard().replies.room().await;
         turn
     }

@@ -43,9 +43,10 @@ pub async fn handle<R: Runtime>(call: Call<R>, request: MetadataRequest) -> Resu
         _ => FxHashMap::default(),
     };
 
-    if asked.as_ref().is_none_or(|asked| is_much(asked, &call.shard().image())) {
-        call.shard().replies.room().await;
-    }
+    let _turn = match asked.as_ref().is_none_or(|asked| is_much(asked, &call.shard().image())) {
+        true => Some(call.take_turn(&call.shard().metadata_turn).await),
+        false => None,
+    };
     let image = call.shard().image();
     let reachable = Reachable::new(&call, &image);
     let answer = |reference: TopicRef| match reference.find(&image) {

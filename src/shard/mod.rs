@@ -63,6 +63,8 @@ pub struct Shard<R: Runtime> {
     pub sessions: Rc<Budget>,
     /// Held while a reply is made whose size follows from what is stored, and not from its request.
     pub survey_turn: Mutex<()>,
+    /// The same for metadata, which must not wait for a survey that waits for a replica.
+    pub metadata_turn: Mutex<()>,
     /// Held while a batch is checked that decompresses to far more than its size.
     pub inflation_turn: Mutex<()>,
     /// Charged for the requests that have that turn, or wait for it.
@@ -123,6 +125,7 @@ impl<R: Runtime> Seat<R> {
             read_ahead: Budget::new(self.limits.read_ahead_bytes),
             sessions: Budget::new(self.limits.session_bytes),
             survey_turn: Mutex::new(()),
+            metadata_turn: Mutex::new(()),
             inflation_turn: Mutex::new(()),
             inflating: Budget::new(self.limits.request_bytes / 2),
             limits: self.limits,
