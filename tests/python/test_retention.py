@@ -155,7 +155,9 @@ def test_compaction_keeps_the_last_values_of_more_keys_than_fit(eager, topic, co
         stored = batches(client.fetch(topic).records)
         assert {CODECS[each.compression_type] for each in stored} == {codec}
     eager.kill()
-    assert contents(eager.start(), topic) == sorted(last.values())
+    # The last pass is repeated unless a checkpoint had recorded it.
+    assert {record[1]: record for record in contents(eager.start(), topic)} == last
+    wait_until(lambda: contents(eager, topic) == sorted(last.values()), "compaction")
     eager.stop()
     corelog("dump-log", "--deep-iteration", "--files", ",".join(map(str, eager.segments(topic))))
 
