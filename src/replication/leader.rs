@@ -29,6 +29,8 @@ pub struct Leader {
     pub deleted_below: Offset,
     /// Its own disk takes no client's records.
     pub is_full: bool,
+    /// The topic allows unclean elections.
+    pub allows_loss: bool,
     partition: PartitionId,
     /// Until it is `Whole`, the leader only inquires whether a follower is ahead.
     trust: Trust,
@@ -57,6 +59,7 @@ impl Leader {
             feeds: Vec::new(),
             deleted_below: Offset(0),
             is_full: false,
+            allows_loss: false,
             partition,
             trust,
             epoch_start: log_end,
@@ -97,10 +100,10 @@ impl Leader {
         if self.is_sure() || self.pending.is_some() {
             return false;
         }
-        let may_lead = |feed: &&Feed| {
-            let claims = [&self.in_sync, &self.eligible];
-            feed.may_join && claims.iter().any(|ids| ids.contains(&feed.follower))
+        let has_claim = |feed: &Feed| {
+            self.in_sync.contains(&feed.follower) || self.eligible.contains(&feed.follower)
         };
+        let may_lead = |feed: &&Feed| feed.may_join && has_claim(feed);
         let rivals = || self.feeds.iter().filter(may_lead);
         if let Some(feed) = rivals().find(|feed| feed.is_ahead() == Some(true)) {
             self.pending =
@@ -113,9 +116,12 @@ impl Leader {
             false => may_lead(&feed) && feed.is_ahead().is_none() && feed.lag() <= max_lag,
         };
         // Nothing can be committed without another replica anyway, and that may have the last write.
-        let lacks_a_witness = self.trust == Trust::Crashed
-            && self.is_frozen()
-            && self.feeds.iter().all(|feed| feed.is_ahead().is_none());
+        // Only one with a claim is sure to have it, so while there is such a one no other will do.
+        let needs_a_claim = !self.allows_loss && self.feeds.iter().any(has_claim);
+        let is_witness =
+            |feed: &Feed| feed.is_ahead().is_some() && (!needs_a_claim || may_lead(&feed));
+        let lacks_a_witness =
+            self.trust == Trust::Crashed && self.is_frozen() && !self.feeds.iter().any(is_witness);
         if lacks_a_witness || self.feeds.iter().any(is_awaited) {
             return false;
         }

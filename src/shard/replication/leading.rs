@@ -52,6 +52,8 @@ impl<R: Runtime> Shard<R> {
     ) {
         partition.leading(|Leading { leader, outlets, .. }| {
             leader.update(state);
+            let topic = image.topic_by_id(partition.log.id().topic);
+            leader.allows_loss = topic.is_some_and(|topic| topic.config.unclean_election);
             let mut earlier = std::mem::take(outlets);
             for (index, feed) in leader.feeds.iter_mut().enumerate() {
                 let broker = image.broker(feed.follower).filter(|it| it.standing != Standing::Gone);

@@ -216,7 +216,7 @@ fn a_replica_that_lacks_records_does_not_lead() {
         let (.., complete) = strand_a_laggard(fixture).await;
         assert_eq!(fixture.state().leader, BrokerId::NOBODY);
         fixture.start(complete).await;
-        fixture.audit().await;
+        fixture.cluster.until("it leads", || fixture.state().leader == complete).await;
     });
 }
 
@@ -235,27 +235,30 @@ fn after_an_unclean_election_the_others_drop_what_the_leader_lacks() {
     });
 }
 
+async fn cut_power_and_damage_last_write(fixture: &mut Fixture, leader: BrokerId) {
+    fixture.idle(10).await;
+    let (disk, before) = (fixture.broker(leader).disk.clone(), fixture.world.now());
+    let journals =
+        || Vec::from_iter(disk.find("/", "journal").into_iter().map(|it| (disk.read(&it), it)));
+    let earlier = journals();
+    fixture.write(1).await;
+    assert!(fixture.world.now() - before < Duration::from_secs(1), "a checkpoint has come");
+    fixture.cluster.brokers.iter().for_each(|broker| broker.cut_power());
+    let damaged = earlier.iter().zip(journals()).filter_map(|((old, _), (new, path))| {
+        Some((path, (0..old.len()).find(|&at| old[at] != new[at])?))
+    });
+    let [(path, position)] = &Vec::from_iter(damaged)[..] else { panic!("one write") };
+    disk.flip_byte(path, position + 200);
+    fixture.cluster.referee.suspect.set(Some(leader));
+}
+
 #[test]
 fn a_leader_whose_last_write_was_damaged_in_a_power_cut_does_not_take_it_from_the_others() {
     // With the others late, it is alone in the set, and they are only eligible.
     for others_are_late in [false, true] {
         with_three(&[], async move |fixture| {
             let [leader, first, second] = fixture.roles();
-            fixture.idle(10).await;
-            let (disk, before) = (fixture.broker(leader).disk.clone(), fixture.world.now());
-            let journals = || {
-                Vec::from_iter(disk.find("/", "journal").into_iter().map(|it| (disk.read(&it), it)))
-            };
-            let earlier = journals();
-            fixture.write(1).await;
-            assert!(fixture.world.now() - before < Duration::from_secs(1), "a checkpoint has come");
-            fixture.cluster.brokers.iter().for_each(|broker| broker.cut_power());
-            let damaged = earlier.iter().zip(journals()).filter_map(|((old, _), (new, path))| {
-                Some((path, (0..old.len()).find(|&at| old[at] != new[at])?))
-            });
-            let [(path, position)] = &Vec::from_iter(damaged)[..] else { panic!("one write") };
-            disk.flip_byte(path, position + 200);
-            fixture.cluster.referee.suspect.set(Some(leader));
+            cut_power_and_damage_last_write(fixture, leader).await;
 
             if others_are_late {
                 fixture.start(leader).await;
@@ -264,6 +267,31 @@ fn a_leader_whose_last_write_was_damaged_in_a_power_cut_does_not_take_it_from_th
             }
         });
     }
+}
+
+#[test]
+fn a_laggard_cannot_vouch_for_a_leader_whose_last_write_was_damaged() {
+    with_three(&[], async |fixture| {
+        let [leader, laggard, complete] = fixture.roles();
+        fixture.lose(laggard).await;
+        cut_power_and_damage_last_write(fixture, leader).await;
+        fixture.start(leader).await;
+        fixture.start(laggard).await;
+        fixture.idle(10).await;
+        assert_eq!(fixture.state().eligible[..], [complete]);
+    });
+}
+
+#[test]
+fn an_unclean_topic_does_not_wait_for_a_replica_to_vouch_for_its_crashed_leader() {
+    with_three(&[], async |fixture| {
+        let (.., complete) = strand_a_laggard(fixture).await;
+        fixture.start(complete).await;
+        let (topic, name) = (&fixture.ledger.topic, "unclean.leader.election.enable");
+        let allow = async |it: &mut Caller| it.alter_topic(topic, (name, "true".into())).await;
+        fixture.caller.insist("a change of settings", allow).await.unwrap();
+        fixture.audit().await;
+    });
 }
 
 #[test]
