@@ -114,6 +114,9 @@ impl Referee {
                     log::append(&format!("  {name}\n"));
                     history.revise(&name, earlier, state);
                 }
+                if earlier.is_some_and(|it| it.offline.len() > state.offline.len()) {
+                    self.world.tally("repairs: replicas back online", 1);
+                }
                 let is_new_epoch = earlier.is_some_and(|it| it.leader_epoch != state.leader_epoch);
                 if is_new_epoch && state.leader != BrokerId::NOBODY {
                     self.world.tally("leader elections", 1);

@@ -108,7 +108,9 @@ impl Sparse {
     }
 
     fn write(&mut self, position: usize, bytes: &[u8]) {
-        if !bytes.is_empty() {
+        let is_blank = |part: &[u8]| *part == [0; SECTOR_BYTES][..part.len()];
+        let adds_zeros = position >= self.bytes.len() && bytes.chunks(SECTOR_BYTES).all(is_blank);
+        if !adds_zeros {
             self.bytes.extend_from_slice(&vec![0; position.saturating_sub(self.bytes.len())]);
             let (over, beyond) = bytes.split_at(bytes.len().min(self.bytes.len() - position));
             self.bytes[position..][..over.len()].copy_from_slice(over);

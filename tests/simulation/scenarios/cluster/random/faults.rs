@@ -13,10 +13,11 @@ use corelog::storage::identity;
 use super::plan::{Fault, Plan};
 use crate::broker::{Broker, Stage};
 use crate::cluster::Cluster;
-use crate::machine::{Backup, READ_ERROR, Step, World};
+use crate::machine::{Backup, READ_ERROR, Step, World, log};
 
 /// No two readings differ by `producer.id.expiration.ms`, after which retries are not recognised.
 const LARGEST_SKEW_MS: usize = 11 * 3600 * 1000;
+const CAPACITY_BYTES: u64 = 64 << 20;
 
 pub struct Faults<'a> {
     world: Rc<World>,
@@ -29,6 +30,7 @@ pub struct Faults<'a> {
     backup: Option<Backup>,
     /// The victim may refuse to start on a disk that seems to be another's.
     has_damaged_identity: bool,
+    restart_requests: usize,
     /// Their starts have failed, and their processes are yet to end.
     failed: Rc<RefCell<Vec<(BrokerId, io::Error)>>>,
 }
@@ -43,11 +45,31 @@ pub fn draw_clock(broker: &Broker) {
     broker.set_clock(world.scale(100..=LARGEST_SKEW_MS) as i64 * world.pick(&[-1, 1]));
 }
 
+/// Leaves as much as lets a follower copy, lets groups commit, lets a few writes end, or nothing.
+fn fill(broker: &Broker) {
+    let (world, disk) = (&broker.world, &broker.disk);
+    let free_bytes = world.pick(&[12 << 20, 4 << 20, world.scale(1..=256 << 10), 0]);
+    world.note(format_args!("the disk of {} has {free_bytes} bytes free", broker.host));
+    disk.capacity_bytes.set(Some(CAPACITY_BYTES));
+    disk.copies_on_write.set(world.one_in(3));
+    disk.leave_free(free_bytes as u64);
+}
+
 impl<'a> Faults<'a> {
     pub fn new(cluster: &Rc<Cluster>, plan: &'a Plan) -> Self {
         let (world, cluster) = (cluster.world.clone(), cluster.clone());
         let (frozen, wiped, backup, has_damaged_identity, failed) = Default::default();
-        Self { world, cluster, plan, frozen, wiped, backup, has_damaged_identity, failed }
+        Self {
+            world,
+            cluster,
+            plan,
+            frozen,
+            wiped,
+            backup,
+            has_damaged_identity,
+            restart_requests: 0,
+            failed,
+        }
     }
 
     /// Lets some time pass, causes a fault right after `prelude`, and perhaps repairs something.
@@ -75,9 +97,13 @@ impl<'a> Faults<'a> {
         // A start that began while ZooKeeper was away may yet fail.
         let (world, cluster) = (self.world.clone(), self.cluster.clone());
         let restart = async {
-            while cluster.brokers.iter().any(|broker| broker.stage() != Stage::Ready) {
+            loop {
                 world.sleep(Duration::from_millis(50)).await;
+                self.restart_after_failed_reads();
                 self.start_brokers(|| true);
+                if cluster.brokers.iter().all(|broker| broker.stage() == Stage::Ready) {
+                    return;
+                }
             }
         };
         world.expect("the last start", restart).await;
@@ -118,7 +144,9 @@ impl<'a> Faults<'a> {
             Fault::Stop => {
                 let has_failed_writes = broker.troubles().writes_fail.get();
                 let outcome = world.within(draw_ms(10..=10_000), broker.stop()).await;
-                let is_excused = has_failed_writes || cluster.referee.suspect.get() == Some(id);
+                let is_full = broker.disk.capacity_bytes.get().is_some();
+                let is_excused =
+                    has_failed_writes || is_full || cluster.referee.suspect.get() == Some(id);
                 if let Some(Err(error)) = outcome {
                     assert!(is_excused, "a stop has failed: {error}");
                 }
@@ -159,7 +187,8 @@ impl<'a> Faults<'a> {
                 broker.disk.delay.set(draw_ms(10..=300));
                 world.note(format_args!("the disk of broker {id} is slow"));
             }
-            Fault::FullDisk => return false,
+            Fault::FullDisk if world.one_in(4) => cluster.brokers.iter().for_each(|it| fill(it)),
+            Fault::FullDisk => fill(broker),
             Fault::Wipe if self.plan.victim.is_none() => {
                 self.crash(id);
                 self.pass_time().await;
@@ -207,6 +236,7 @@ impl<'a> Faults<'a> {
                 self.has_damaged_identity = false;
                 if let Some(backup) = self.backup.as_ref().filter(|_| fault == Fault::Restore) {
                     world.note("the copy is restored");
+                    broker.disk.capacity_bytes.take();
                     broker.disk.restore(backup);
                 }
             }
@@ -252,6 +282,7 @@ impl<'a> Faults<'a> {
         }
         for disk in cluster.brokers.iter().filter(|_| is_due()).map(|broker| &broker.disk) {
             disk.delay.take();
+            disk.capacity_bytes.take();
             disk.wear.failing_reads.take();
         }
         // Only a restart brings a failed disk back.
@@ -260,7 +291,17 @@ impl<'a> Faults<'a> {
                 broker.kill();
             }
         }
+        self.restart_after_failed_reads();
         self.start_brokers(is_due);
+    }
+
+    /// A read that a write depends on fails like the write, and the log then asks for a restart.
+    fn restart_after_failed_reads(&mut self) {
+        let Some(victim) = self.cluster.referee.suspect.get() else { return };
+        let requests = log::count_lines_with(&[READ_ERROR, "fix the cause and restart"]);
+        if std::mem::replace(&mut self.restart_requests, requests) < requests {
+            self.cluster.broker(victim).kill();
+        }
     }
 
     fn start_brokers(&mut self, is_due: impl Fn() -> bool) {
@@ -284,9 +325,10 @@ impl<'a> Faults<'a> {
 
     fn end_failed_processes(&mut self) {
         for (id, error) in self.failed.take() {
+            let is_full = error.kind() == io::ErrorKind::StorageFull;
             let (broker, error) = (self.cluster.broker(id), error.to_string());
             broker.kill();
-            if error.contains("cannot be reached") || error.contains(READ_ERROR) {
+            if is_full || error.contains("cannot be reached") || error.contains(READ_ERROR) {
                 continue;
             }
             let needs_a_new_disk = self.has_damaged_identity && self.plan.victim == Some(id);

@@ -48,6 +48,7 @@ fn run(seed: u64) -> u32 {
         let start = world.now();
         Stage::new(world.clone()).await.play().await;
         world.tally("simulated seconds", (world.now() - start).as_secs_f64().round() as u64);
+        world.tally("repairs: segments", log::count_lines_with(&["repaired from"]) as u64);
         // tests/simulate reads this.
         println!("seed {seed} passed: {}", serde_json::json!(world.tallies()));
     })
@@ -83,7 +84,11 @@ impl Stage {
             format!("log.retention.check.interval.ms={}", world.scale(200..=2000)),
             "log.retention.ms=-1".into(),
         ];
-        settings.extend(plan.victim.map(|_| "min.insync.replicas=2".into()));
+        if plan.victim.is_some() {
+            settings.push("min.insync.replicas=2".into());
+            settings
+                .push(format!("log.scrub.bytes.per.second={}", world.scale(32 << 20..=256 << 20)));
+        }
         world.note(format_args!("{plan:?} {settings:?}"));
         let settings = Vec::from_iter(settings.iter().map(String::as_str));
         let cluster = Cluster::new(&world, plan.brokers, &settings);
@@ -176,15 +181,20 @@ impl Stage {
         for ledger in &ledgers {
             ledger.audit(&mut caller).await;
         }
+        let suspect = cluster.referee.suspect.get();
+        if suspect.is_some() {
+            segments::until_equal(cluster).await;
+        }
         cluster.until_whole().await;
         cluster.stop_all().await;
         segments::assert_equal(cluster);
         for ledger in &ledgers {
-            let log = segments::log(cluster, cluster.state(ledger.id).replicas[0], ledger.id);
+            let holder =
+                cluster.state(ledger.id).replicas.into_iter().find(|&id| Some(id) != suspect);
+            let log = segments::log(cluster, holder.expect("a second replica"), ledger.id);
             ledger.audit_bytes(cluster.referee.highest_start(ledger.id), &log);
         }
         assert!(!log::has_line_with(&["unclean election"]), "a broker has raised a false alarm");
-        let suspect = cluster.referee.suspect.get();
         for id in cluster.ids().into_iter().filter(|&id| Some(id) != suspect) {
             let broker = cluster.broker(id);
             let strays = broker.disk.walk("/").into_iter().find(|it| it.ends_with("set-aside"));

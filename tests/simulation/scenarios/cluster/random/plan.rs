@@ -86,10 +86,7 @@ impl Plan {
     pub fn draw(world: &World) -> Self {
         let (brokers, is_long) = (world.pick(&[2, 3, 3, 3, 3, 3, 4, 5]), world.one_in(50));
         let (kinds, faults) = if is_long { (4..=20, 10..=30) } else { (2..=5, 2..=5) };
-        let mut kinds = Vec::from_iter((0..world.between(kinds)).map(|_| world.pick(FAULTS)));
-        // The broker does not get over these by itself yet.
-        let awaited = [FullDisk, FlippedBit, FlippedLastWrite, FailedReads];
-        kinds.iter_mut().filter(|it| awaited.contains(it)).for_each(|it| *it = Crash);
+        let kinds = Vec::from_iter((0..world.between(kinds)).map(|_| world.pick(FAULTS)));
         let may_wipe = kinds.contains(&Wipe);
         let has_victim =
             kinds.iter().any(|it| HIDDEN_HARM.contains(it)) || (may_wipe && world.one_in(2));
