@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import run, wait_until
+from harness import wait_until
 from wire import LATEST, Connection, Error, batch
 
 MIB = 2**20
@@ -18,9 +18,6 @@ def small(new_broker):
     broker.data.mkdir()
     mount = f'mount -t tmpfs -o size={64 * MIB} corelog "$0" && exec "$@"'
     under = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, broker.data]
-    direct = ["dd", "if=/dev/zero", f"of={broker.data}/probe", "bs=4096", "count=1", "oflag=direct"]
-    if run(*under, *direct, check=False).returncode:
-        pytest.skip("this machine cannot mount a tmpfs with direct I/O in a namespace")
     broker.start(under=under)
     return broker, Path(f"/proc/{broker.process.pid}/root{broker.data}")
 

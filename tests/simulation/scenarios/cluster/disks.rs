@@ -74,13 +74,14 @@ fn where_all_disks_are_full_the_leader_stays_and_serves_deletions_and_commits() 
         let [leader, ..] = it.roles();
         it.commit().await;
         it.roles().into_iter().for_each(|id| leave_free(it, id, LITTLE_BYTES));
-        it.idle(5).await;
+        // Brokers notice at different times, so the lead may go away once, and come back.
+        it.idle(15).await;
         let state = it.state();
-        assert_eq!(state.in_sync.len(), 3, "broker {leader} led at first");
+        assert_eq!((state.leader, state.in_sync.len()), (leader, 3));
         assert_eq!(it.write_to(state.leader).await, Err(Failure::Refused(KafkaStorageError)));
         it.ledger.delete_records(&mut it.caller, 1).await.unwrap();
         it.commit().await;
-        it.idle(10).await;
+        it.idle(30).await;
         assert_eq!(it.state(), state);
         make_room(it);
     });
