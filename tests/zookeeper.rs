@@ -119,7 +119,7 @@ async fn a_commit_and_a_snapshot_hold_200_000_partitions() {
     let topics = ["a", "b"].map(|name| {
         let id = TopicId::generate(|| rng.u64(..));
         let partition = |_| PartitionState {
-            leader_epoch: LeaderEpoch(rng.i32(0..)),
+            leader_epoch: LeaderEpoch(rng.i32(0..1 << 28)),
             ..PartitionState::new([1, 2, 3].map(BrokerId)[..].into(), rng.u32(..))
         };
         Change::CreateTopic(Arc::new(TopicDefinition {

@@ -16,7 +16,7 @@ mod topics;
 mod usage;
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -86,8 +86,8 @@ pub struct Shard<R: Runtime> {
     agenda: Rc<Agenda<R>>,
     downlinks: Downlinks<R>,
     stopping: Cell<bool>,
-    /// On the first shard only.
-    control: OnceCell<Rc<Control<R>>>,
+    /// On the first shard only. Its own tasks keep it alive.
+    control: OnceCell<Weak<Control<R>>>,
 }
 
 /// A shard's place in its broker, before a core has taken it.
@@ -227,6 +227,14 @@ impl<R: Runtime> Shard<R> {
             return Err(ResponseError::NotLeaderOrFollower);
         }
         self.partitions.borrow().get(&id).cloned().ok_or(ResponseError::UnknownTopicOrPartition)
+    }
+}
+
+/// Partitions and what waits for them hold each other. Only a simulated process outlives its shards.
+impl<R: Runtime> Drop for Shard<R> {
+    fn drop(&mut self) {
+        self.partitions.take().values().for_each(|partition| partition.retire());
+        self.agenda.clear();
     }
 }
 

@@ -11,7 +11,7 @@ mod producer_ids;
 mod session;
 
 use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use futures_lite::FutureExt;
@@ -122,8 +122,11 @@ impl<R: Runtime> Shard<R> {
         control.until_applied().await;
     }
 
-    pub(super) fn control(&self) -> &Rc<Control<R>> {
-        self.control.get().expect("control begins before any connection is served")
+    pub(super) fn control(&self) -> Rc<Control<R>> {
+        self.control
+            .get()
+            .and_then(Weak::upgrade)
+            .expect("control begins before any connection is served")
     }
 }
 
@@ -139,7 +142,7 @@ impl<R: Runtime> Control<R> {
             membership,
             changed: Notify::new(),
         });
-        assert!(shard.id == HOST && shard.control.set(control.clone()).is_ok());
+        assert!(shard.id == HOST && shard.control.set(Rc::downgrade(&control)).is_ok());
         shard.runtime.spawn(control.clone().publish_forever());
         shard.runtime.spawn(control.clone().report_deletions_forever());
         control

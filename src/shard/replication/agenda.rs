@@ -54,6 +54,10 @@ impl<R: Runtime> Agenda<R> {
         })
     }
 
+    pub fn clear(&self) {
+        self.partitions.take();
+    }
+
     /// The first tick by which `timeout` has surely passed.
     pub fn after(&self, timeout: Duration) -> Tick {
         Tick(self.now.get().0 + timeout.as_millis() as u64 / TICK.as_millis() as u64 + 2)
