@@ -167,10 +167,9 @@ impl Producers {
         }
     }
 
-    /// Whether this is the last batch of a producer that is remembered.
-    pub fn is_last(&self, batch: &BatchHeader) -> bool {
-        let last = batch.producer_id().and_then(|id| self.known.0.get(&id)?.batches.back());
-        last.is_some_and(|last| last.base_offset == batch.base_offset())
+    pub fn remembers(&self, batch: &BatchHeader) -> bool {
+        let producer = batch.producer_id().and_then(|id| self.known.0.get(&id));
+        producer.is_some_and(|it| it.batches.iter().any(|it| it.base_offset == batch.base_offset()))
     }
 
     pub fn forget_idle_since(&mut self, cutoff_ms: i64) {

@@ -281,8 +281,8 @@ impl<R: Runtime> Store<R> {
 }
 
 fn sift(log: &Log, sieve: &mut Sieve, batch: Batch<'_>) -> io::Result<Verdict> {
-    let is_producers_last = log.state.borrow().summary.producers.is_last(batch.header());
-    sieve.sift(batch, is_producers_last).map_err(io::Error::other)
+    let may_be_retried = log.state.borrow().summary.producers.remembers(batch.header());
+    sieve.sift(batch, may_be_retried).map_err(io::Error::other)
 }
 
 /// Splits segments into runs that each fit one.

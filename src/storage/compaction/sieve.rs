@@ -39,11 +39,7 @@ impl Sieve {
         header.is_transactional() || header.is_control()
     }
 
-    pub fn sift(
-        &mut self,
-        batch: Batch<'_>,
-        is_producers_last: bool,
-    ) -> Result<Verdict, BatchError> {
+    pub fn sift(&mut self, batch: Batch<'_>, may_be_retried: bool) -> Result<Verdict, BatchError> {
         let header = batch.header();
         if Self::is_exempt(header) {
             return Ok(Verdict::Keep);
@@ -73,8 +69,8 @@ impl Sieve {
         let needs_horizon = has_tombstone && header.next_offset() <= self.clean_until;
         let new_horizon_ms = (needs_horizon && horizon_ms.is_none()).then_some(self.new_horizon_ms);
 
-        // A reader finds the log's end by the last batch, and a producer's state rests on its last.
-        let verdict = if kept == 0 && !is_producers_last && header.next_offset() < self.end {
+        // A reader finds the log's end by the last batch, and a replica knows retries by their headers.
+        let verdict = if kept == 0 && !may_be_retried && header.next_offset() < self.end {
             Verdict::Drop
         } else if kept == header.record_count() && new_horizon_ms.is_none() {
             Verdict::Keep

@@ -20,7 +20,7 @@ pub fn files(cluster: &Cluster, broker: BrokerId, partition: PartitionId) -> Vec
     let directory = partition_directory(&name, partition.index);
     let mut files = cluster.broker(broker).disk.find("/", LOG);
     files.retain(|file| file.parent().is_some_and(|it| it.ends_with(Path::new(&directory))));
-    files.retain(|file| file.iter().all(|part| part != "set-aside"));
+    files.retain(|file| !is_set_aside(file));
     files
 }
 
@@ -47,7 +47,10 @@ pub fn assert_equal(cluster: &Cluster) {
 /// Waits until a running cluster has found and repaired all damage.
 pub async fn until_equal(cluster: &Cluster) {
     let wait = async {
-        while difference(cluster).is_some() {
+        // A draft of compaction may be damaged too, and has yet to replace a segment.
+        let has_draft = |id| !cluster.broker(id).disk.find("/", "cleaned").iter().all(is_set_aside);
+        while difference(cluster).is_some() || cluster.referee.suspect.get().is_some_and(has_draft)
+        {
             cluster.world.sleep(POLL_INTERVAL).await;
         }
     };
@@ -81,6 +84,10 @@ fn difference(cluster: &Cluster) -> Option<String> {
         }
     }
     None
+}
+
+fn is_set_aside(file: impl AsRef<Path>) -> bool {
+    file.as_ref().iter().any(|part| part == "set-aside")
 }
 
 fn is_suspect(cluster: &Cluster, broker: BrokerId) -> bool {
