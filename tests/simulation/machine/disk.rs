@@ -323,7 +323,10 @@ impl Disk {
     pub fn make_directories(&self, path: impl AsRef<Path>) {
         if let Some(parent) = path.as_ref().parent() {
             self.make_directories(parent);
+            // A test's own directories need no room.
+            let capacity = self.capacity_bytes.take();
             self.create_directory(path.as_ref()).unwrap();
+            self.capacity_bytes.set(capacity);
             self.flush_directory(parent).unwrap();
         }
     }
