@@ -186,6 +186,14 @@ impl Stage {
             segments::until_equal(cluster).await;
         }
         cluster.until_whole().await;
+        // A write that its client gave up on may still be on its way to a slow follower.
+        let is_all_committed = || {
+            let brokers = cluster.brokers.iter().filter_map(|broker| broker.shards());
+            let mut replicas =
+                brokers.flat_map(|all| Vec::from_iter(all.iter().flat_map(|it| it.replicas())));
+            replicas.all(|it| it.leads_in.is_none() || it.watermark == it.end)
+        };
+        cluster.until("all is committed", is_all_committed).await;
         cluster.stop_all().await;
         segments::assert_equal(cluster);
         for ledger in &ledgers {
