@@ -69,6 +69,7 @@ impl Window {
     ) -> (Range<usize>, Offset) {
         let (mut intact, mut next) = (0..0, self.follows);
         let mut indexed = self.indexed.iter().peekable();
+        let mut skipped = None;
         while let Ok(batch) = Batch::parse(&bytes[intact.end..]) {
             let header = batch.header();
             let is_in_place = match indexed.next_if(|(_, at)| *at == self.start + intact.end) {
@@ -83,8 +84,18 @@ impl Window {
             intact.end += header.size();
             next = header.next_offset();
             if !wanted {
-                intact.start = intact.end;
+                (intact.start, skipped) = (intact.end, Some(batch));
             }
+        }
+        // Where `offset` seems to lie in a gap, a damaged header may have disowned it.
+        if let Some(skipped) = skipped
+            && Batch::parse(&bytes[intact.clone()])
+                .ok()
+                .is_none_or(|it| it.header().base_offset() > offset)
+            && skipped.verify_checksum().is_err()
+        {
+            let position = intact.start - skipped.header().size();
+            return (position..position, offset);
         }
         (intact, next)
     }

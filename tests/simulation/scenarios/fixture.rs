@@ -64,6 +64,11 @@ impl Fixture {
         batches(&self.logs[index]).last().map_or(0, |batch| batch.header().next_offset().0)
     }
 
+    /// The size of partition 0's first batch.
+    pub fn batch_bytes(&self) -> usize {
+        batches(&self.logs[0]).next().unwrap().bytes().len()
+    }
+
     /// The batch that would come next in a partition.
     pub fn next_batch(&self, index: usize, value_bytes: usize) -> Bytes {
         let mut builder = BatchBuilder::new(Codec::None);

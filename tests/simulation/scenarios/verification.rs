@@ -16,13 +16,29 @@ use crate::machine::log::{count_lines_with, has_line_with};
 /// The last bytes of a batch's base offset and of its leader epoch.
 pub const BASE_OFFSET_BYTE: usize = 7;
 pub const EPOCH_BYTE: usize = 15;
+const LAST_OFFSET_DELTA_BYTE: usize = 26;
+
+#[test]
+fn a_batch_that_disowns_its_last_record_does_not_pass_for_a_gap() {
+    with_broker(async |it| {
+        it.fill(20).await;
+        it.stop().await;
+        // The last batch of the first segment holds offsets 14 and 15.
+        let position = 7 * it.batch_bytes();
+        it.disk.edit(&it.segments(0)[0], |bytes| bytes[position + LAST_OFFSET_DELTA_BYTE] ^= 1);
+        it.start().await;
+        let fetched = it.client().await.fetch(&it.topic, 0, 15, 1 << 20).await;
+        assert_eq!(fetched.err(), Some(Refused(CorruptMessage)));
+        assert!(has_line_with(&["ERROR", &format!("position {position}")]));
+    });
+}
 
 #[test]
 fn a_batch_whose_epoch_is_corrupt_is_not_served_and_is_reported_once() {
     with_broker(async |it| {
         it.fill(20).await;
         it.stop().await;
-        let position = 3 * batches(&it.logs[0]).next().unwrap().bytes().len();
+        let position = 3 * it.batch_bytes();
         let file = it.segments(0).remove(0);
         it.disk.edit(&file, |bytes| bytes[position + EPOCH_BYTE] ^= 1);
         it.start().await;
