@@ -281,6 +281,8 @@ impl Ledger {
         for batch in batches(bytes) {
             batch.verify_checksum().unwrap();
             let base = batch.header().base_offset().0;
+            let is_repeated = next > from && base < next;
+            assert!(!is_repeated, "{name} goes back from {next} to {base}");
             assert!(base <= next || self.was_compacted(), "{name} has a gap from {next} to {base}");
             let check = |record: Record<'_>| {
                 let number = record.headers().next().and_then(|it| it.value?.try_into().ok());

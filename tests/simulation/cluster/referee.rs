@@ -14,6 +14,9 @@ use crate::broker::Broker;
 use crate::machine::zookeeper::Ensemble;
 use crate::machine::{World, log};
 
+/// The default retention, which no test outlasts. So it excuses no dropped record.
+const NEVER_DUE_MS: i64 = 7 * 24 * 3_600_000;
+
 pub struct Referee {
     world: Rc<World>,
     brokers: Vec<Rc<Broker>>,
@@ -107,7 +110,8 @@ impl Referee {
                 let (history, config) = (histories.entry(id).or_default(), &topic.config);
                 history.was_compacted |= config.compact;
                 history.had_retention |= config.delete
-                    && (config.retention_ms.is_some() || config.retention_bytes.is_some());
+                    && (config.retention_ms.is_some_and(|ms| ms < NEVER_DUE_MS)
+                        || config.retention_bytes.is_some());
                 let earlier = before.as_ref().and_then(|image| image.partition(id));
                 if earlier != Some(state) {
                     let name = describe(topic, id, state);
