@@ -28,6 +28,8 @@ pub struct Disk {
     pub delay: Cell<Duration>,
     /// Files grow no further than this, in whole blocks. A write that does not fit is cut short.
     pub capacity_bytes: Cell<Option<u64>>,
+    /// The capacity is a quota, which no measurement of the disk shows.
+    pub has_quota: Cell<bool>,
     /// The part of the capacity that other programs have taken.
     pub foreign_bytes: Cell<u64>,
     /// Has a write need free space even where it overwrites.
@@ -217,11 +219,16 @@ impl Disk {
         if fitting > 0 || bytes.is_empty() {
             file.contents.borrow_mut().write(position, &bytes[..fitting]);
         }
-        if fitting < bytes.len() { Err(failure(path, ErrorKind::StorageFull)) } else { Ok(()) }
+        if fitting < bytes.len() { Err(self.lack_of_room(path)) } else { Ok(()) }
     }
 
     pub(super) fn check_room(&self, path: &Path, bytes: usize) -> io::Result<()> {
-        if bytes > self.room() { Err(failure(path, ErrorKind::StorageFull)) } else { Ok(()) }
+        if bytes > self.room() { Err(self.lack_of_room(path)) } else { Ok(()) }
+    }
+
+    fn lack_of_room(&self, path: &Path) -> io::Error {
+        let has_quota = self.has_quota.get();
+        failure(path, if has_quota { ErrorKind::QuotaExceeded } else { ErrorKind::StorageFull })
     }
 
     fn room(&self) -> usize {

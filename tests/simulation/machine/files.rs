@@ -67,7 +67,7 @@ impl FileSystem for Machine {
     }
 
     async fn read_file(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
-        self.disk.wear.check_read(path)?;
+        self.disk.wear.check_read(path, 0..usize::MAX)?;
         self.look(|| match self.disk.open(path, false) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             file => Ok(Some(file?.contents.borrow().read(0..usize::MAX))),
@@ -121,7 +121,8 @@ impl FileSystem for Machine {
 
     async fn space(&self, path: &Path) -> io::Result<Space> {
         let used_bytes = self.look(|| self.disk.list(path).map(|_| self.disk.used_bytes())).await?;
-        let total_bytes = self.disk.capacity_bytes.get().unwrap_or(AMPLE_BYTES);
+        let capacity = self.disk.capacity_bytes.get().filter(|_| !self.disk.has_quota.get());
+        let total_bytes = capacity.unwrap_or(AMPLE_BYTES);
         Ok(Space { total_bytes, usable_bytes: total_bytes.saturating_sub(used_bytes) })
     }
 }
@@ -194,8 +195,8 @@ impl DirectFile for OpenFile {
     }
 
     async fn read(&self, position: u64, bytes: usize) -> io::Result<Bytes> {
-        self.machine.disk.wear.check_read(&self.path)?;
         let range = position as usize..position as usize + bytes;
+        self.machine.disk.wear.check_read(&self.path, range.clone())?;
         Ok(self.machine.look(|| self.file.contents.borrow().read(range)).await.into())
     }
 

@@ -14,15 +14,19 @@ pub const READ_ERROR: &str = "Input/output error";
 pub struct Wear {
     /// So many of the next reads fail.
     pub failing_reads: Cell<usize>,
+    /// Reads of this file fail if they take in this position.
+    pub bad_block: RefCell<Option<(PathBuf, usize)>>,
     /// The latest direct write that has been flushed.
     pub(super) last_write: RefCell<Option<(PathBuf, Range<usize>)>>,
 }
 
 impl Wear {
-    pub(super) fn check_read(&self, path: &Path) -> io::Result<()> {
-        match self.failing_reads.replace(self.failing_reads.get().saturating_sub(1)) {
-            0 => Ok(()),
-            _ => Err(io::Error::other(format!("{}: {READ_ERROR}", path.display()))),
+    pub(super) fn check_read(&self, path: &Path, range: Range<usize>) -> io::Result<()> {
+        let failing = self.failing_reads.replace(self.failing_reads.get().saturating_sub(1));
+        let is_bad = |(file, position): &(PathBuf, usize)| file == path && range.contains(position);
+        match failing > 0 || self.bad_block.borrow().as_ref().is_some_and(is_bad) {
+            true => Err(io::Error::other(format!("{}: {READ_ERROR}", path.display()))),
+            false => Ok(()),
         }
     }
 }

@@ -189,3 +189,31 @@ fn a_start_without_any_room_says_what_to_do_and_loses_nothing() {
         it.assert_all_work().await;
     });
 }
+
+#[test]
+fn a_write_that_meets_a_quota_waits_until_that_is_raised() {
+    with_segments_of(SEGMENT_BYTES, async |it| {
+        it.fill(3).await;
+        it.idle().await;
+        let (disk, world) = (it.disk.clone(), it.world.clone());
+        disk.has_quota.set(true);
+        disk.capacity_bytes.set(Some(disk.used_bytes() + 50_000));
+        let (batch, mut other) = (it.next_batch(0, SMALL_BYTES), it.client().await);
+        let (topic, shards) = (it.topic.clone(), it.broker.shards().unwrap());
+        let operator = async {
+            world.sleep(Duration::from_secs(20)).await;
+            assert!(has_line_with(&["quota", "Writes wait"]) && !has_line_with(&["nearly full"]));
+            assert!(shards.iter().flat_map(|it| it.replicas()).any(|it| it.end > it.flushed));
+            assert_eq!(other.produce(&topic, 0, &batch).await.map(drop), REFUSED);
+            assert!(other.fetch(&topic, 0, 0, 1 << 20).await.is_ok());
+            disk.capacity_bytes.set(None);
+        };
+        join(it.append(0, LARGE_BYTES), operator).await.0.unwrap();
+        it.world.sleep(Duration::from_secs(1)).await;
+        it.assert_all_work().await;
+        it.broker.cut_power();
+        it.start().await;
+        it.assert_all_work().await;
+        assert!(!has_line_with(&["ERROR"]));
+    });
+}
