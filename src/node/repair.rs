@@ -11,7 +11,7 @@ use crate::metadata::zookeeper::{self, ZooKeeper};
 use crate::runtime::{Runtime, linux};
 use crate::storage::identity::{self, Identity};
 use crate::storage::salvage::{Expected, Salvage};
-use crate::storage::{LogConfig, LogSpec, layout};
+use crate::storage::{LogConfig, LogSpec, is_out_of_space, layout};
 
 /// Takes the directories' locks, and does what [`repair`] does.
 pub fn run(
@@ -51,7 +51,8 @@ pub async fn repair(
         for (id, state) in partitions.filter(|(_, state)| state.replicas.contains(&me)) {
             let directory_name = layout::partition_directory(&topic.name, id.index);
             let spec = LogSpec { id, directory_name, config: LogConfig::from(&topic.config) };
-            expected.push(Expected { spec, is_covered: state.has_claimant_besides(me) });
+            let (is_covered, latest_epoch) = (state.has_claimant_besides(me), state.leader_epoch);
+            expected.push(Expected { spec, is_covered, latest_epoch });
         }
     }
     let mut salvages = Vec::new();
@@ -78,9 +79,17 @@ pub async fn repair(
                 found.push(Identity::read(runtime, root).await?);
             }
             identity::upgrade(runtime, &config.log_dirs, &mut found).await?;
-            salvage.apply(runtime).await?;
+            salvage.apply(runtime).await.map_err(advise)?;
             say(format!("{shown} is repaired; the originals are in {}", salvage.shelf().display()));
         }
     }
     Ok(())
+}
+
+fn advise(error: io::Error) -> io::Error {
+    let advice = match is_out_of_space(&error) {
+        true => "Free twice the size of the damaged segments, and run this again",
+        false => "It is safe to run this again",
+    };
+    io::Error::new(error.kind(), format!("{error}. {advice}"))
 }

@@ -10,8 +10,12 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use tokio::sync::OnceCell;
+
+use super::checkpoint::Checkpoint;
 use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
 use super::journal;
+use super::label::Label;
 use super::layout::{self, DELETED_SUFFIX, PARTITION_METADATA};
 use super::space::Fullness;
 use crate::ids::{PartitionId, ShardId, TopicId};
@@ -80,6 +84,20 @@ impl Run {
     pub fn checkpoint(&self, shard: ShardId) -> PathBuf {
         self.path.join(format!("shard-{shard}.checkpoint"))
     }
+
+    /// The logs that have batches in their directories, as far as intact checkpoints tell.
+    async fn logs_with_files(&self, runtime: &impl Runtime) -> io::Result<BTreeSet<PartitionId>> {
+        let mut logs = BTreeSet::new();
+        for shard in (0..self.shards).map(ShardId) {
+            let checkpoint = match Checkpoint::read(runtime, &self.checkpoint(shard)).await {
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => None,
+                read => read?,
+            };
+            let summaries = checkpoint.iter().flat_map(|it| &it.logs);
+            logs.extend(summaries.filter(|it| it.has_batches()).map(|it| it.id));
+        }
+        Ok(logs)
+    }
 }
 
 /// What the metadata says about the data in a directory.
@@ -108,17 +126,23 @@ impl DataDirectory {
         shards: usize,
         catalog: &impl Catalog,
     ) -> io::Result<Self> {
+        let previous_run = Run::last(runtime, root).await?;
+        // Nearly every start can do without this.
+        let vouched = OnceCell::new();
+        let has_files = async |log| {
+            let Some(run) = &previous_run else { return Ok(false) };
+            Ok(vouched.get_or_try_init(|| run.logs_with_files(runtime)).await?.contains(&log))
+        };
         let partitions = RefCell::new(Vec::new());
         let entries = runtime.list_directory(root).await?;
         let directories = entries.into_iter().filter(|entry| entry.is_directory);
         for_each(directories, CONCURRENT_LOGS_UNATTENDED, async |entry| {
-            let found = survey(runtime, root, &entry.name, catalog).await?;
+            let found = survey(runtime, root, &entry.name, catalog, &has_files).await?;
             partitions.borrow_mut().extend(found);
             Ok(())
         })
         .await?;
 
-        let previous_run = Run::last(runtime, root).await?;
         let mut has_crashed = false;
         if let Some(run) = &previous_run {
             let files = runtime.list_directory(&run.path).await?;
@@ -162,6 +186,7 @@ async fn survey(
     root: &Path,
     name: &str,
     catalog: &impl Catalog,
+    has_files: &impl AsyncFn(PartitionId) -> io::Result<bool>,
 ) -> io::Result<Option<(PartitionId, Vec<DirectoryEntry>)>> {
     let path = root.join(name);
     if name.ends_with(DELETED_SUFFIX) {
@@ -174,14 +199,19 @@ async fn survey(
     if entries.iter().all(|entry| entry.name == PARTITION_METADATA) {
         return runtime.remove(&path).await.map(|()| None);
     }
-    let metadata_path = path.join(PARTITION_METADATA);
-    let metadata = runtime.read_file(&metadata_path).await?;
-    let stored = metadata.and_then(|contents| layout::parse_partition_metadata(&contents));
-    match (stored, catalog.topic_id(topic_name, index)) {
-        (Some(topic), expected) if expected == Some(topic) => {
-            return Ok(Some((PartitionId { topic, index }, entries)));
+    let expected = catalog.topic_id(topic_name, index);
+    let label = Label::read(runtime, &path, expected).await?;
+    match (label, expected.map(|topic| PartitionId { topic, index })) {
+        (Label::Expected, Some(log)) => return Ok(Some((log, entries))),
+        (Label::Marred | Label::Illegible, Some(log))
+            if label == Label::Marred || has_files(log).await? =>
+        {
+            Label::write(runtime, &path, log.topic).await?;
+            let file = path.join(PARTITION_METADATA);
+            tracing::warn!("{} was damaged or missing; wrote it anew", file.display());
+            return Ok(Some((log, entries)));
         }
-        (Some(topic), _) if catalog.was_deleted(topic) => {
+        (Label::Other(topic), _) if catalog.was_deleted(topic) => {
             let doomed = layout::deleted_directory(root, PartitionId { topic, index });
             runtime.rename(&path, &doomed).await?;
             runtime.flush_directory(root).await?;

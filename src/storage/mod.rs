@@ -30,6 +30,7 @@ pub mod identity;
 pub mod index;
 mod index_files;
 mod journal;
+mod label;
 pub mod layout;
 mod loan;
 mod log;

@@ -61,14 +61,14 @@ pub async fn scan_segment(
     Ok(Rest::Nothing)
 }
 
-/// Has zeros for the blocks that the disk cannot read.
+/// Has zeros for the blocks that the disk cannot read, and the first such error.
 pub async fn read_despite_errors(
     runtime: &impl Runtime,
     path: &Path,
     size: u64,
-) -> io::Result<Vec<u8>> {
+) -> io::Result<(Vec<u8>, Option<io::Error>)> {
     let file = runtime.open_direct(path, false).await?;
-    let mut contents = vec![0; size as usize];
+    let (mut contents, mut first_error) = (vec![0; size as usize], None);
     for (start, part) in
         (0..).step_by(LARGEST_READ_BYTES).zip(contents.chunks_mut(LARGEST_READ_BYTES))
     {
@@ -77,9 +77,11 @@ pub async fn read_despite_errors(
             continue;
         }
         for (start, block) in (start..).step_by(BLOCK_BYTES).zip(part.chunks_mut(BLOCK_BYTES)) {
-            let read = file.read(start, block.len()).await.unwrap_or_default();
-            block[..read.len()].copy_from_slice(&read);
+            match file.read(start, block.len()).await {
+                Ok(read) => block[..read.len()].copy_from_slice(&read),
+                Err(error) => _ = first_error.get_or_insert(error),
+            }
         }
     }
-    Ok(contents)
+    Ok((contents, first_error))
 }

@@ -96,6 +96,10 @@ impl Summary {
             && self.holes == Holes::default()
     }
 
+    pub fn has_batches(&self) -> bool {
+        self.segments.iter().any(|segment| !segment.is_empty())
+    }
+
     pub fn last_epoch(&self) -> Option<LeaderEpoch> {
         self.epochs.last().map(|&(epoch, _)| epoch)
     }

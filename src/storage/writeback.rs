@@ -7,11 +7,12 @@ use std::io;
 use std::time::Duration;
 
 use super::cache::Class;
-use super::layout::{self, PARTITION_METADATA};
+use super::label::Label;
+use super::layout;
 use super::log::{FileEnd, Log};
 use super::store::Store;
 use crate::ids::{Offset, Position};
-use crate::runtime::{BLOCK_BYTES, DirectFile, Flush, Runtime};
+use crate::runtime::{BLOCK_BYTES, DirectFile, Runtime};
 
 /// A write takes no further chunk once it is this large.
 const WRITE_BYTES: usize = 2 << 20;
@@ -192,10 +193,7 @@ impl<R: Runtime> Store<R> {
 
     /// The topic's id is durable first, so that no segment is ever found without its owner.
     async fn name_owner(&self, log: &Log) -> io::Result<()> {
-        let path = log.directory.join(PARTITION_METADATA);
-        let contents = layout::partition_metadata(log.id.topic);
-        self.runtime.write_file(&path, 0, contents, Flush::Yes).await?;
-        self.runtime.flush_directory(&log.directory).await?;
+        Label::write(&self.runtime, &log.directory, log.id.topic).await?;
         self.runtime.flush_directory(&self.root).await
     }
 }

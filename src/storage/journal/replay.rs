@@ -29,7 +29,7 @@ impl ListedFile {
             Ok(contents) => contents,
             Err(error) => {
                 hole.get_or_insert(error);
-                read_despite_errors(runtime, &self.path, bytes as u64).await?.into()
+                read_despite_errors(runtime, &self.path, bytes as u64).await?.0.into()
             }
         };
         Ok(Frame::find_all(&contents, self.salt))

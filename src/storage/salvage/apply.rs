@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::plan::Rewrite;
+use super::plan::{Original, Rewrite};
 use super::sifter::Piece;
 use super::{Patient, Salvage};
 use crate::ids::ShardId;
@@ -11,7 +11,8 @@ use crate::record::batches;
 use crate::runtime::{DirectFile, Flush, Runtime};
 use crate::storage::checkpoint::Checkpoint;
 use crate::storage::directory::{Run, SET_ASIDE, create_within};
-use crate::storage::layout::{self, LOG, OFFSET_INDEX, PARTITION_METADATA, TIME_INDEX, UNAPPLIED};
+use crate::storage::label::Label;
+use crate::storage::layout::{self, LOG, OFFSET_INDEX, TIME_INDEX, UNAPPLIED};
 use crate::storage::scan::read_despite_errors;
 
 impl Salvage {
@@ -25,7 +26,12 @@ impl Salvage {
         let shelf = self.shelf();
         create_within(runtime, &self.root, &shelf).await?;
         for patient in &self.patients {
-            patient.write_files(runtime, &self.root, &shelf).await?;
+            if let Err(error) = patient.write_files(runtime, &self.root, &shelf).await {
+                for patient in &self.patients {
+                    patient.discard_files(runtime, &shelf).await;
+                }
+                return Err(error);
+            }
         }
         let run = Run::begin(runtime, &self.root, self.run.as_ref(), 1).await?;
         let logs = self.patients.iter().map(Patient::summary).chain(self.blanks.iter().cloned());
@@ -57,20 +63,18 @@ impl Patient {
         if let Some((path, size)) = plan.trim.as_ref().filter(|_| !self.is_left()) {
             runtime.open_direct(path, false).await?.truncate(*size).await?;
         }
-        if rewrites.is_empty() && first_journalled.is_none() && !self.is_mislabelled {
+        if rewrites.is_empty() && first_journalled.is_none() {
             return Ok(());
         }
         create_within(runtime, root, directory).await?;
-        let label = layout::partition_metadata(remains.checkpointed.id.topic);
-        runtime.write_file(&directory.join(PARTITION_METADATA), 0, label, Flush::Yes).await?;
-        runtime.flush_directory(directory).await?;
+        Label::write(runtime, directory, remains.checkpointed.id.topic).await?;
         if let Some(first) = first_journalled {
             let path = layout::segment_file(directory, first.header().base_offset(), UNAPPLIED);
             runtime.write_file(&path, 0, remains.journalled.clone(), Flush::Yes).await?;
         }
         for Rewrite { base, revision, original, pieces } in rewrites {
             let old = match original {
-                Some((path, size)) => read_despite_errors(runtime, path, *size).await?,
+                Some(original) => original.read_again(runtime).await?,
                 None => Vec::new(),
             };
             let parts = pieces.iter().map(|piece| match piece {
@@ -91,7 +95,16 @@ impl Patient {
         runtime.flush_directory(directory).await
     }
 
-    /// If this is cut off, the files that stay are ignored.
+    /// Gives back the space that a failed salvage has taken, which a start may need.
+    async fn discard_files(&self, runtime: &impl Runtime, shelf: &Path) {
+        for &Rewrite { base, revision, .. } in &self.plan.rewrites {
+            let _ =
+                runtime.remove(&layout::draft_file(&self.remains.directory, base, revision)).await;
+            let _ = runtime.remove(&layout::segment_file(&shelf.join(&self.name), base, LOG)).await;
+        }
+    }
+
+    /// If this is cut off, the next start puts the drafts in place and ignores the other files.
     async fn clear_up(&self, runtime: &impl Runtime, root: &Path, shelf: &Path) -> io::Result<()> {
         let (directory, kept) = (&self.remains.directory, shelf.join(&self.name));
         for name in self.remains.unapplied_files() {
@@ -99,11 +112,30 @@ impl Patient {
             runtime.rename(&directory.join(name), &kept.join(name)).await?;
             runtime.flush_directory(&kept).await?;
         }
-        for rewrite in &self.plan.rewrites {
+        for &Rewrite { base, revision, ref original, .. } in &self.plan.rewrites {
             for extension in [OFFSET_INDEX, TIME_INDEX] {
-                runtime.remove(&layout::segment_file(directory, rewrite.base, extension)).await?;
+                runtime.remove(&layout::segment_file(directory, base, extension)).await?;
             }
+            // Unlike its copy, the file itself may yet yield the blocks that could not be read.
+            if let Some(original) = original {
+                runtime.rename(&original.path, &layout::segment_file(&kept, base, LOG)).await?;
+                runtime.flush_directory(&kept).await?;
+            }
+            let draft = layout::draft_file(directory, base, revision);
+            runtime.rename(&draft, &layout::segment_file(directory, base, LOG)).await?;
+            runtime.flush_directory(directory).await?;
         }
         Ok(())
+    }
+}
+
+impl Original {
+    /// A failing disk may not yield twice what the plan has picked.
+    async fn read_again(&self, runtime: &impl Runtime) -> io::Result<Vec<u8>> {
+        let (bytes, error) = read_despite_errors(runtime, &self.path, self.size).await?;
+        if crc32fast::hash(&bytes) == self.checksum {
+            return Ok(bytes);
+        }
+        Err(error.unwrap_or_else(|| layout::invalid(&self.path, "two reads of the file differ")))
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A salvage is planned without a change to any file. It is carried out as a run of its own: new
 //! segments are written as drafts, the journal's batches among them, and a checkpoint names them. Moving
-//! the old run to `set-aside/` commits that, and the next start puts the drafts in place.
+//! the old run to `set-aside/` commits that, and the drafts then take the originals' places.
 
 mod apply;
 mod plan;
@@ -13,13 +13,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::checkpoint::Checkpoint;
-use super::directory::{Run, SET_ASIDE, list_if_there};
+use super::directory::{Run, list_if_there};
 use super::journal::{self, Entry};
-use super::layout::{self, PARTITION_METADATA};
+use super::label::Label;
+use super::layout;
 use super::log::LogSpec;
 use super::recovery::segment_files;
 use super::summary::Summary;
-use crate::ids::{Offset, PartitionId, ShardId};
+use crate::ids::{LeaderEpoch, Offset, PartitionId, ShardId};
 use crate::runtime::Runtime;
 use plan::{Plan, Remains};
 
@@ -28,6 +29,8 @@ pub struct Expected {
     pub spec: LogSpec,
     /// Another replica is known to hold every committed record.
     pub is_covered: bool,
+    /// The epoch that the controller has last handed out.
+    pub latest_epoch: LeaderEpoch,
 }
 
 pub struct Salvage {
@@ -45,7 +48,6 @@ struct Patient {
     remains: Remains,
     plan: Plan,
     is_covered: bool,
-    is_mislabelled: bool,
     /// It may have lost records of which nothing is known.
     is_in_doubt: bool,
 }
@@ -97,6 +99,7 @@ impl Salvage {
         let mut lines = self.troubles.clone();
         for patient in self.patients.iter().filter(|patient| patient.is_damaged()) {
             let Patient { name, plan, .. } = patient;
+            lines.extend(plan.read_errors.iter().map(io::Error::to_string));
             lines.extend(plan.damaged_files.iter().map(|it| format!("{}: damaged", it.display())));
             if patient.is_left() || (patient.is_covered && !self.is_needed()) {
                 lines.push(format!("{name}: left as it is; the broker repairs it from a replica"));
@@ -161,29 +164,30 @@ impl Salvage {
     async fn examine(
         &self,
         runtime: &impl Runtime,
-        Expected { spec, is_covered }: &Expected,
+        Expected { spec, is_covered, latest_epoch }: &Expected,
         Record { summary, mut journalled }: Record,
         is_complete: bool,
     ) -> io::Result<Option<Patient>> {
         let (name, directory) = (spec.directory_name.clone(), self.root.join(&spec.directory_name));
         let listing = list_if_there(runtime, &directory).await?;
         let first_base = segment_files(&listing).first().map(|&(base, _)| base);
-        let label = runtime.read_file(&directory.join(PARTITION_METADATA)).await?;
-        let is_ours =
-            label.and_then(|it| layout::parse_partition_metadata(&it)) == Some(spec.id.topic);
-        let had_files = summary.as_ref().is_some_and(|it| !it.segments[0].is_empty());
+        let had_files = summary.as_ref().is_some_and(Summary::has_batches);
+        let is_ours = match Label::read(runtime, &directory, Some(spec.id.topic)).await? {
+            Label::Expected | Label::Marred => true,
+            Label::Illegible => had_files,
+            Label::Other(_) => false,
+        };
         if summary.is_none() && journalled.is_empty() && !is_ours {
             return Ok(None);
         }
-        if first_base.is_some() && !is_ours && !had_files {
+        if first_base.is_some() && !is_ours {
             let problem = "it seems to hold another topic of this name; move it elsewhere";
             return Err(layout::invalid(&directory, problem));
         }
-        if first_base.is_none() && had_files {
-            self.unless_set_aside(runtime, &name).await?;
-        }
 
-        let is_known = summary.is_some() || is_complete;
+        // A start that has neither a checkpoint nor a sound log records no more than the damage.
+        let is_known =
+            summary.as_ref().map_or(is_complete, |it| had_files || it.damaged_below.is_none());
         let checkpointed = summary.unwrap_or_else(|| {
             let latest = journalled.keys().copied().max().filter(|_| !is_known);
             let blank = Summary::new(spec.id, first_base.unwrap_or_default());
@@ -194,34 +198,15 @@ impl Salvage {
             noted.max(checkpointed.end).max(checkpointed.damaged_below.unwrap_or_default());
         let is_in_doubt = self.has_lost_track() || checkpointed.damaged_below.is_some();
         let remains = Remains { directory, listing, checkpointed, is_known, flushed, journalled };
-        let plan = remains.plan(runtime, spec.config).await?;
-        let (is_covered, is_mislabelled) = (*is_covered, first_base.is_some() && !is_ours);
-        Ok(Some(Patient { name, remains, plan, is_covered, is_mislabelled, is_in_doubt }))
-    }
-
-    /// A start takes a directory whose `partition.metadata` is damaged for an unknown topic's.
-    async fn unless_set_aside(&self, runtime: &impl Runtime, name: &str) -> io::Result<()> {
-        let shelves = self.root.join(SET_ASIDE);
-        for shelf in list_if_there(runtime, &shelves).await? {
-            let path = shelves.join(&shelf.name).join(name);
-            let is_a_starts = shelf.is_directory && shelf.name.parse::<i64>().is_ok();
-            if is_a_starts && !list_if_there(runtime, &path).await?.is_empty() {
-                let problem = format!(
-                    "these may be the files that {} lacks. Move them back there, or else out of \
-                     {SET_ASIDE}, and run this again",
-                    self.root.join(name).display()
-                );
-                return Err(layout::invalid(&path, problem));
-            }
-        }
-        Ok(())
+        let plan =
+            remains.plan(runtime, spec.config, (!is_covered).then_some(*latest_epoch)).await?;
+        Ok(Some(Patient { name, remains, plan, is_covered: *is_covered, is_in_doubt }))
     }
 }
 
 impl Patient {
     fn is_damaged(&self) -> bool {
         !(self.plan.lost.is_empty() && self.plan.damaged_files.is_empty())
-            || self.is_mislabelled
             || (self.remains.checkpointed.damaged_below.is_some() && !self.is_covered)
     }
 

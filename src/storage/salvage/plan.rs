@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 
 use super::sifter::{Piece, Sifted, Sifter, Source};
-use crate::ids::Offset;
+use crate::ids::{LeaderEpoch, Offset};
 use crate::record::batches;
 use crate::runtime::{DirectoryEntry, Runtime};
 use crate::storage::config::LogConfig;
@@ -36,9 +36,15 @@ pub struct Remains {
 pub struct Rewrite {
     pub base: Offset,
     pub revision: u32,
-    /// With its size.
-    pub original: Option<(PathBuf, u64)>,
+    pub original: Option<Original>,
     pub pieces: Vec<Piece>,
+}
+
+/// A segment's file, as it was read.
+pub struct Original {
+    pub path: PathBuf,
+    pub size: u64,
+    pub checksum: u32,
 }
 
 pub struct Plan {
@@ -48,12 +54,19 @@ pub struct Plan {
     pub trim: Option<(PathBuf, u64)>,
     pub lost: Vec<Range<Offset>>,
     pub damaged_files: Vec<PathBuf>,
+    pub read_errors: Vec<io::Error>,
     /// The last file is damaged, and nothing says how far it went.
     pub end_is_unknown: bool,
 }
 
 impl Remains {
-    pub async fn plan(&self, runtime: &impl Runtime, config: LogConfig) -> io::Result<Plan> {
+    /// See [`Sifter::latest_epoch`].
+    pub async fn plan(
+        &self,
+        runtime: &impl Runtime,
+        config: LogConfig,
+        latest_epoch: Option<LeaderEpoch>,
+    ) -> io::Result<Plan> {
         let old = &self.checkpointed;
         let may_have_gaps = !self.is_known && config.compaction.is_some();
         let mut sifter = Sifter {
@@ -62,7 +75,9 @@ impl Remains {
             now_ms: runtime.wall_clock_ms(),
             checkpointed_end: old.end,
             gaps_below: if may_have_gaps { Offset(i64::MAX) } else { old.holes.gaps_below },
-            torn_from: self.is_known.then_some(self.flushed),
+            flushed: self.flushed,
+            may_be_torn: self.is_known,
+            latest_epoch,
             spares: self.spares(runtime).await?,
             next: old.segments[0].base,
             lost: Vec::new(),
@@ -70,18 +85,23 @@ impl Remains {
         let later = segment_files(&self.listing).into_iter().map(|(base, _)| base);
         let later = later.filter(|&base| base > old.active().base && !old.is_cut);
         let bases: Vec<_> = old.segments.iter().map(|it| it.base).chain(later).collect();
-        let mut all = Vec::new();
+        let (mut all, mut read_errors) = (Vec::new(), Vec::new());
         for (index, &base) in bases.iter().enumerate() {
             let (checkpointed, file) = (old.segment(base), self.file(base));
-            let mut bytes = match &file {
+            let (mut bytes, error) = match &file {
                 Some((path, size)) => read_despite_errors(runtime, path, *size).await?,
-                None => Vec::new(),
+                None => Default::default(),
             };
+            let checksum = crc32fast::hash(&bytes);
+            let file = file.map(|(path, size)| Original { path, size, checksum });
             if let Some(closed) = checkpointed.filter(|_| old.is_cut || base < old.active().base) {
                 bytes.truncate(closed.size.0 as usize);
             }
             let (end, index) = (bases.get(index + 1).copied(), self.index(runtime, base).await);
-            let mut sifted = sifter.sift(&Source { base, end, bytes: &bytes, checkpointed, index });
+            let is_unreadable = error.is_some();
+            read_errors.extend(error);
+            let source = Source { base, end, bytes, is_unreadable, checkpointed, index };
+            let mut sifted = sifter.sift(source);
             if !sifted.differs {
                 sifted.pieces = Vec::new();
                 if let Some(same) = checkpointed.filter(|it| it.size == sifted.segment.size) {
@@ -103,10 +123,10 @@ impl Remains {
         if all.last().is_some_and(|(last, _)| last.end < sifter.next) {
             all.push((sifter.begin(sifter.next), None));
         }
-        Ok(Plan { end_is_unknown, ..self.conclude(sifter, all) })
+        Ok(Plan { end_is_unknown, read_errors, ..self.conclude(sifter, all) })
     }
 
-    fn conclude(&self, sifter: Sifter, all: Vec<(Sifted, Option<(PathBuf, u64)>)>) -> Plan {
+    fn conclude(&self, sifter: Sifter, all: Vec<(Sifted, Option<Original>)>) -> Plan {
         let Sifter { mut summary, next, lost, .. } = sifter;
         let (mut rewrites, mut damaged_files, mut trim) = (Vec::new(), Vec::new(), None);
         let count = all.len();
@@ -131,8 +151,8 @@ impl Remains {
             if differs || (is_closed && file.is_none()) {
                 segment.revision += 1;
                 rewrites.push(Rewrite { base, revision: segment.revision, original: file, pieces });
-            } else if let Some((path, _)) = file.filter(|(_, padded)| is_closed && *padded > size) {
-                trim = Some((path, size));
+            } else if let Some(padded) = file.filter(|it| is_closed && it.size > size) {
+                trim = Some((padded.path, size));
             }
             summary.segments.push(segment);
         }
@@ -147,7 +167,15 @@ impl Remains {
         // The next start then discards whatever else the files hold.
         (summary.end, summary.is_cut, summary.damaged_below) = (next, true, None);
         summary.watermark = summary.watermark.min(next);
-        Plan { summary, rewrites, trim, lost, damaged_files, end_is_unknown: false }
+        Plan {
+            summary,
+            rewrites,
+            trim,
+            lost,
+            damaged_files,
+            read_errors: Vec::new(),
+            end_is_unknown: false,
+        }
     }
 
     pub fn unapplied_files(&self) -> impl Iterator<Item = &str> {

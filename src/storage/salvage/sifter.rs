@@ -20,8 +20,12 @@ pub struct Sifter {
     pub checkpointed_end: Offset,
     /// Below this offset a gap may be compaction's work.
     pub gaps_below: Offset,
-    /// From this offset on, what follows damage is part of a torn write.
-    pub torn_from: Option<Offset>,
+    pub flushed: Offset,
+    /// From `flushed` on, what follows damage is part of a torn write.
+    pub may_be_torn: bool,
+    /// No batch has a later epoch. It is set if no other replica could bring back a batch whose epoch
+    /// is damaged, which then gets that of the batch before it.
+    pub latest_epoch: Option<LeaderEpoch>,
     /// The batches of the journal and of `.unapplied` files, by base offset.
     pub spares: BTreeMap<Offset, Bytes>,
     /// All below this offset is kept or lost.
@@ -34,7 +38,9 @@ pub struct Source<'a> {
     pub base: Offset,
     /// The base of the next, if there is one.
     pub end: Option<Offset>,
-    pub bytes: &'a [u8],
+    pub bytes: Vec<u8>,
+    /// Some of its zeros stand for blocks that the disk cannot read.
+    pub is_unreadable: bool,
     pub checkpointed: Option<&'a Segment>,
     /// The whole index of the checkpointed part, if it is intact.
     pub index: Option<Index>,
@@ -64,15 +70,37 @@ impl Sifted {
     }
 }
 
+/// The first byte of a base offset that no batch has, but that can be parsed.
+const ABSURD_OFFSET: u8 = 0x40;
+
+impl Source<'_> {
+    /// The header after the batch at `position`.
+    fn successor(&self, position: usize, batch: &BatchHeader) -> Option<&BatchHeader> {
+        BatchHeader::parse(self.bytes.get(position + batch.size()..)?).ok()
+    }
+
+    /// How far no batch begins, if none that is whole does at `position`. A record's value may look
+    /// like a batch, so a corrupt batch is passed over at once if the next confirms its length.
+    fn junk_bytes(&self, position: usize) -> usize {
+        let is_confirmed = |batch: &&BatchHeader| {
+            self.successor(position, batch)
+                .is_some_and(|it| it.base_offset() == batch.next_offset())
+        };
+        let header = BatchHeader::parse(&self.bytes[position..]).ok();
+        header.filter(is_confirmed).map_or(1, BatchHeader::size)
+    }
+}
+
 impl Sifter {
-    pub fn sift(&mut self, source: &Source<'_>) -> Sifted {
+    pub fn sift(&mut self, mut source: Source<'_>) -> Sifted {
         let mut sifted = self.begin(source.base);
         let (mut position, mut kept_until) = (0, 0);
         while position < source.bytes.len() {
             let follows = position == kept_until;
-            let Some((batch, base, epoch)) = self.identify(source, &sifted, position, follows)
+            source.bytes[position] = source.bytes[position].min(ABSURD_OFFSET);
+            let Some((batch, base, epoch)) = self.identify(&source, &sifted, position, follows)
             else {
-                position += 1;
+                position += source.junk_bytes(position);
                 continue;
             };
             self.bridge(&mut sifted, base, !follows);
@@ -91,8 +119,8 @@ impl Sifter {
         }
         let has_junk = source.bytes[kept_until..].iter().any(|&byte| byte != 0);
         let is_short = source.checkpointed.is_some_and(|it| kept_until < it.size.0 as usize);
-        let may_be_torn = source.end.is_none() && self.torn_from.is_some();
-        sifted.is_damaged |= is_short || (has_junk && !may_be_torn);
+        let may_be_torn = source.end.is_none() && self.may_be_torn;
+        sifted.is_damaged |= is_short || source.is_unreadable || (has_junk && !may_be_torn);
         sifted.differs |= sifted.is_damaged || has_junk;
         let end = source.end.unwrap_or(self.checkpointed_end);
         self.bridge(&mut sifted, end, is_short || has_junk);
@@ -132,7 +160,7 @@ impl Sifter {
     /// The whole batch at `position` with its true base offset and epoch, if one belongs there.
     fn identify<'a>(
         &self,
-        source: &Source<'a>,
+        source: &'a Source<'_>,
         sifted: &Sifted,
         position: usize,
         follows: bool,
@@ -140,27 +168,61 @@ impl Sifter {
         let batch = Batch::parse(&source.bytes[position..]).ok()?;
         let (header, at) = (batch.header(), Position(position.try_into().ok()?));
         let delta = i64::from(header.last_offset_delta());
-        // No checksum covers these two, but the checkpoint and the index know them.
+        // No checksum covers the offset and the epoch, but the checkpoint and the index know them.
         let vouched = source.checkpointed.filter(|it| at < it.size).and_then(|segment| {
             let entry = source.index.as_ref().and_then(|it| it.entries_within(at..at + 1).next());
-            let is_contiguous = follows && (source.index.is_some() || !segment.has_gaps);
+            // An index that was rebuilt from a damaged file names no gaps after the damage.
+            let names_gaps = source.index.is_some() && !sifted.is_damaged;
+            let is_contiguous = follows && (names_gaps || !segment.has_gaps);
             entry.map(|(last, _)| last + -delta).or(is_contiguous.then_some(self.next))
         });
-        let base = vouched.unwrap_or(header.base_offset());
+        // Or else the batches on both sides leave it one place.
+        let successor = source.successor(position, header);
+        let is_wedged = follows && self.goes_on_at(self.next + delta + 1, source, successor);
+        let base = vouched.or(is_wedged.then_some(self.next)).unwrap_or(header.base_offset());
         let (last, stated) = (base + delta, header.leader_epoch());
         let epoch = match last < self.checkpointed_end {
             true if last < self.summary.start => stated,
             true => self.summary.epoch_at(last).unwrap_or(stated),
-            false => self.summary.last_epoch().map_or(stated, |latest| latest.max(stated)),
+            false => self.epoch_beyond_checkpoint(stated, successor),
         };
-        let is_torn =
-            !follows && source.end.is_none() && self.torn_from.is_some_and(|it| base >= it);
+        let is_torn = !follows && source.end.is_none() && self.may_be_torn && base >= self.flushed;
+        let may_correct_epoch = vouched.is_some() || (follows && self.latest_epoch.is_some());
         // A copy's first segment may begin within a batch.
         let belongs = (base >= self.next || (position == 0 && last >= self.next))
             && source.end.is_none_or(|end| last < end)
-            && (vouched.is_some() || epoch == stated)
+            && (may_correct_epoch || epoch == stated)
             && sifted.segment.can_index(last, header.size());
         (belongs && !is_torn && batch.verify_checksum().is_ok()).then_some((batch, base, epoch))
+    }
+
+    /// Whether what comes after a batch is known to begin at `offset`.
+    fn goes_on_at(&self, offset: Offset, source: &Source<'_>, next: Option<&BatchHeader>) -> bool {
+        match (next, source.end) {
+            (Some(next), _) => next.base_offset() == offset,
+            (None, Some(end)) => end == offset,
+            (None, None) => self.flushed == offset || self.spares.contains_key(&offset),
+        }
+    }
+
+    /// Epochs never fall, so one that is believed too high would pass for that of all later batches.
+    fn epoch_beyond_checkpoint(
+        &self,
+        stated: LeaderEpoch,
+        next: Option<&BatchHeader>,
+    ) -> LeaderEpoch {
+        let before = self.summary.last_epoch();
+        if let Some(before) =
+            before.filter(|&it| next.is_some_and(|next| next.leader_epoch() == it))
+        {
+            return before;
+        }
+        match self.latest_epoch.filter(|&latest| stated > latest && Some(latest) >= before) {
+            Some(latest) => {
+                before.or(next.map(|it| it.leader_epoch().min(latest))).unwrap_or(latest)
+            }
+            None => before.map_or(stated, |before| before.max(stated)),
+        }
     }
 
     /// Gets to `until`, with spare batches for what has been lost.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use corelog::record::batches;
 use corelog::runtime::BLOCK_BYTES;
-use corelog::storage::layout::{OFFSET_INDEX, TIME_INDEX};
+use corelog::storage::layout::{OFFSET_INDEX, PARTITION_METADATA, TIME_INDEX};
 use kafka_protocol::ResponseError::{CorruptMessage, KafkaStorageError};
 
 use super::fixture::{
@@ -43,7 +43,24 @@ pub async fn commit_to_journal_and_cut_power(it: &mut Fixture, count: usize) -> 
     journals.find(|file| it.disk.read(file).iter().take(100).any(|&byte| byte != 0)).unwrap()
 }
 
-fn remove_checkpoints(it: &Fixture) {
+/// Gives both partitions batches that a checkpoint knows, and some that only the journal holds.
+pub async fn fill_past_checkpoint_and_cut_power(it: &mut Fixture) {
+    it.fill(20).await;
+    it.idle().await;
+    it.fill(3).await;
+    it.broker.cut_power();
+}
+
+/// Damages partition 0's first batch, of which only the journal knows, along with the second.
+pub async fn damage_bypass_write(it: &mut Fixture) {
+    it.idle().await;
+    it.append(0, LARGE_BYTES).await.unwrap();
+    it.append(0, SMALL_BYTES).await.unwrap();
+    it.broker.cut_power();
+    it.disk.flip_byte(&it.segments(0)[0], 5000);
+}
+
+pub fn remove_checkpoints(it: &Fixture) {
     it.disk.find(DATA, "checkpoint").iter().for_each(|file| it.disk.delete(file));
 }
 
@@ -53,7 +70,7 @@ fn a_batch_whose_offset_is_corrupt_is_not_served() {
         with_broker(async move |it| {
             it.fill(20).await;
             it.stop().await;
-            let position = number * batches(&it.logs[0]).next().unwrap().bytes().len();
+            let position = number * it.batch_bytes();
             // The base offset's last byte, which no checksum covers.
             it.disk.edit(&it.segments(0)[0], |bytes| bytes[position + 7] += 1);
             it.start().await;
@@ -69,7 +86,7 @@ fn a_corrupt_batch_is_neither_served_nor_cut() {
         it.fill(20).await;
         it.stop().await;
         let file = it.segments(0).remove(0);
-        let batch_bytes = batches(&it.logs[0]).next().unwrap().bytes().len();
+        let batch_bytes = it.batch_bytes();
         it.disk.flip_byte(&file, 3 * batch_bytes + 100);
         let before = it.segment_bytes(0);
         it.start().await;
@@ -88,11 +105,7 @@ fn a_corrupt_batch_is_neither_served_nor_cut() {
 #[test]
 fn corruption_before_a_flush_that_only_the_journal_knows_is_not_cut() {
     with_segments_of(1 << 30, async |it| {
-        it.idle().await;
-        it.append(0, LARGE_BYTES).await.unwrap();
-        it.append(0, SMALL_BYTES).await.unwrap();
-        it.broker.cut_power();
-        it.disk.flip_byte(&it.segments(0)[0], 5000);
+        damage_bypass_write(it).await;
         assert_offline_and_untouched(it).await;
 
         let saved = it.disk.find(it.directory(0), "unapplied");
@@ -139,6 +152,42 @@ fn an_offline_partition_can_be_deleted_with_its_topic() {
         it.topic = it.client().await.create_topic(TOPIC, 2, &[]).await.unwrap();
         it.logs = Default::default();
         it.assert_all_work().await;
+    });
+}
+
+#[test]
+fn a_damaged_label_is_written_anew() {
+    with_broker(async |it| {
+        it.fill(3).await;
+        it.stop().await;
+        let file = it.directory(0).join(PARTITION_METADATA);
+        let whole = it.disk.read(&file);
+        // In the word before the id, in the id, everywhere, and gone.
+        for harm in 0..4 {
+            match harm {
+                0 => it.disk.flip_byte(&file, 13),
+                1 => it.disk.edit(&file, |it| it[30] = if it[30] == b'a' { b'b' } else { b'a' }),
+                2 => it.disk.put(&file, &vec![0; whole.len()]),
+                _ => it.disk.delete(&file),
+            }
+            it.start().await;
+            it.assert_all_work().await;
+            it.stop().await;
+            assert_eq!(it.disk.read(&file), whole);
+        }
+        assert!(has_line_with(&["WARN", file.to_str().unwrap()]) && !has_line_with(&["set-aside"]));
+    });
+}
+
+#[test]
+fn files_without_a_label_that_no_checkpoint_knows_are_not_adopted() {
+    with_broker(async |it| {
+        it.append(1, SMALL_BYTES).await.unwrap();
+        it.stop().await;
+        it.disk.put(it.directory(0).join("00000000000000000000.log"), &it.logs[1]);
+        it.start().await;
+        it.assert_all_work().await;
+        assert!(has_line_with(&["WARN", "events-0", "set-aside"]));
     });
 }
 
@@ -197,10 +246,7 @@ fn without_its_checkpoints_a_corrupt_journal_stops_only_its_partitions() {
 #[test]
 fn a_corrupt_checkpoint_stops_the_start_and_a_missing_one_is_rebuilt() {
     with_broker(async |it| {
-        it.fill(20).await;
-        it.idle().await;
-        it.fill(3).await;
-        it.broker.cut_power();
+        fill_past_checkpoint_and_cut_power(it).await;
         let checkpoint = it.world.pick(&it.disk.find(DATA, "checkpoint"));
         it.disk.flip_byte(&checkpoint, 20);
         let refusal = it.refusal().await;

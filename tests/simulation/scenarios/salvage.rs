@@ -1,22 +1,37 @@
 //! `corelog repair` on the directory of a single node.
 
 use std::cell::RefCell;
+use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use corelog::ids::Offset;
 use corelog::node::repair::repair;
-use corelog::record::batches;
+use corelog::record::{self, BatchBuilder, Codec, batches};
 use corelog::runtime::BLOCK_BYTES;
-use corelog::storage::layout::{LOG, UNAPPLIED};
+use corelog::storage::layout::{LOG, OFFSET_INDEX, UNAPPLIED};
 
-use super::damage::commit_to_journal_and_cut_power;
-use super::fixture::{Fixture, LARGE_BYTES, SMALL_BYTES, with_broker, with_segments_of};
+use super::damage::{
+    commit_to_journal_and_cut_power, damage_bypass_write, fill_past_checkpoint_and_cut_power,
+    remove_checkpoints,
+};
+use super::fixture::{Fixture, SMALL_BYTES, TOPIC, with_broker, with_segments_of};
 use super::verification::{BASE_OFFSET_BYTE, EPOCH_BYTE};
 use crate::broker::{Broker, DATA};
-use crate::machine::{Machine, Step};
+use crate::machine::{Disk, Machine, READ_ERROR, Step};
 
 /// Returns what it has said, unless it was cut off after so many `steps` of the disk.
 pub async fn repair_for(broker: &Broker, is_dry_run: bool, steps: usize) -> Option<String> {
+    try_repair(broker, is_dry_run, steps, |_| ()).await.map(Result::unwrap)
+}
+
+/// `on_finding` runs between the plan and the first change.
+async fn try_repair(
+    broker: &Broker,
+    is_dry_run: bool,
+    steps: usize,
+    on_finding: impl Fn(&Disk) + 'static,
+) -> Option<io::Result<String>> {
     let (world, config) = (&broker.world, broker.config.borrow().clone());
     let process = world.new_process();
     world.boot(&broker.host, process);
@@ -25,20 +40,19 @@ pub async fn repair_for(broker: &Broker, is_dry_run: bool, steps: usize) -> Opti
         (Rc::new(RefCell::new(String::new())), broker.zookeeper_client(process));
     let lines = said.clone();
     let work = world.spawn(process, async move {
-        let say = |line: String| lines.borrow_mut().extend([&line, "\n"]);
-        repair(&machine, &config, zookeeper, is_dry_run, say).await.unwrap();
+        let say = |line: String| {
+            on_finding(&machine.disk);
+            lines.borrow_mut().extend([&line, "\n"]);
+        };
+        repair(&machine, &config, zookeeper, is_dry_run, say).await
     });
     let finished = broker.for_steps(&Step::ALL, steps, work).await;
     world.kill(process);
-    finished.map(|()| said.take())
+    finished.map(|outcome| outcome.map(|()| said.take()))
 }
 
 pub async fn run_repair(broker: &Broker) -> String {
     repair_for(broker, false, 1 << 30).await.unwrap()
-}
-
-fn batch_bytes(it: &Fixture) -> usize {
-    batches(&it.logs[0]).next().unwrap().bytes().len()
 }
 
 fn all_files(it: &Fixture) -> Vec<(Vec<u8>, PathBuf)> {
@@ -69,10 +83,7 @@ async fn assert_serves_without(it: &mut Fixture, lost: &[(i64, i64)]) {
 #[test]
 fn a_sound_directory_is_left_alone_and_so_is_any_in_a_dry_run() {
     with_broker(async |it| {
-        it.fill(20).await;
-        it.idle().await;
-        it.fill(3).await;
-        it.broker.cut_power();
+        fill_past_checkpoint_and_cut_power(it).await;
         let before = all_files(it);
         assert_eq!(run_repair(&it.broker).await, "/data needs no repair\n");
         assert!(all_files(it) == before);
@@ -92,7 +103,7 @@ fn every_whole_batch_is_salvaged_and_the_original_is_kept() {
     with_broker(async |it| {
         it.fill(20).await;
         it.stop().await;
-        let (files, size) = (it.segments(0), batch_bytes(it));
+        let (files, size) = (it.segments(0), it.batch_bytes());
         it.disk.edit(&files[0], |bytes| {
             bytes[size + BASE_OFFSET_BYTE] ^= 4;
             bytes[2 * size + EPOCH_BYTE] ^= 1;
@@ -117,11 +128,7 @@ fn every_whole_batch_is_salvaged_and_the_original_is_kept() {
 #[test]
 fn unapplied_batches_get_the_offsets_that_they_had() {
     with_segments_of(1 << 30, async |it| {
-        it.idle().await;
-        it.append(0, LARGE_BYTES).await.unwrap();
-        it.append(0, SMALL_BYTES).await.unwrap();
-        it.broker.cut_power();
-        it.disk.flip_byte(&it.segments(0)[0], 5000);
+        damage_bypass_write(it).await;
         it.start().await;
         it.stop().await;
         assert_eq!(it.disk.find(it.directory(0), UNAPPLIED).len(), 1);
@@ -150,10 +157,7 @@ fn a_corrupt_journal_loses_only_its_corrupt_commit() {
 #[test]
 fn a_corrupt_checkpoint_loses_nothing() {
     with_broker(async |it| {
-        it.fill(20).await;
-        it.idle().await;
-        it.fill(3).await;
-        it.broker.cut_power();
+        fill_past_checkpoint_and_cut_power(it).await;
         it.disk.flip_byte(it.world.pick(&it.disk.find(DATA, "checkpoint")), 20);
         let said = run_repair(&it.broker).await;
         assert!(said.contains("is repaired") && !said.contains("lost"), "{said}");
@@ -164,12 +168,9 @@ fn a_corrupt_checkpoint_loses_nothing() {
 #[test]
 fn a_repair_can_be_cut_off_at_any_step_and_repeated() {
     with_broker(async |it| {
-        it.fill(20).await;
-        it.idle().await;
-        it.fill(3).await;
-        it.broker.cut_power();
+        fill_past_checkpoint_and_cut_power(it).await;
         let file = it.segments(0).remove(0);
-        it.disk.flip_byte(&file, batch_bytes(it) + 100);
+        it.disk.flip_byte(&file, it.batch_bytes() + 100);
         let original = it.disk.read(&file);
         let mut steps = 1;
         while repair_for(&it.broker, false, steps).await.is_none() {
@@ -181,5 +182,120 @@ fn a_repair_can_be_cut_off_at_any_step_and_repeated() {
         assert!(steps > 10);
         assert!(it.disk.read(&it.disk.find("/data/set-aside", LOG)[0]) == original);
         assert_serves_without(it, &[(2, 4)]).await;
+    });
+}
+
+#[test]
+fn damage_that_a_start_without_checkpoints_has_found_is_not_taken_for_a_torn_write() {
+    with_segments_of(1 << 30, async |it| {
+        it.fill(10).await;
+        it.stop().await;
+        remove_checkpoints(it);
+        it.disk.flip_byte(&it.segments(0)[0], it.batch_bytes() + 100);
+        it.start().await;
+        it.stop().await;
+        assert!(run_repair(&it.broker).await.contains("events-0: offsets 2 to 3 are lost"));
+        assert_serves_without(it, &[(2, 4)]).await;
+    });
+}
+
+#[test]
+fn a_damaged_offset_or_epoch_costs_no_batch_even_without_a_checkpoint() {
+    let flips = [(0, 0x80), (BASE_OFFSET_BYTE - 1, 1), (BASE_OFFSET_BYTE, 2), (EPOCH_BYTE, 0x10)];
+    // The first, a middle and the last batch of a segment, and one of the last segment.
+    for (segment, batch) in [(0, 0), (0, 3), (0, 7), (2, 1)] {
+        with_broker(async move |it| {
+            it.fill(20).await;
+            it.stop().await;
+            let (file, position) = (it.segments(0).remove(segment), batch * it.batch_bytes());
+            for (byte, bit) in flips {
+                remove_checkpoints(it);
+                it.disk.edit(&file, |bytes| bytes[position + byte] ^= bit);
+                let said = run_repair(&it.broker).await;
+                assert!(said.contains(".log: damaged") && !said.contains("offsets"), "{said}");
+                assert!(it.segment_bytes(0) == it.logs[0], "byte {byte} of batch {batch}");
+            }
+            assert_serves_without(it, &[]).await;
+        });
+    }
+}
+
+#[test]
+fn a_batch_within_a_damaged_batchs_value_is_not_salvaged() {
+    with_broker(async |it| {
+        let mut inner = it.next_batch(0, 100).to_vec();
+        record::stamp(&mut inner, Offset(4), it.broker.leader_epoch(TOPIC));
+        it.fill(1).await;
+        let mut outer = BatchBuilder::new(Codec::None);
+        outer.push(0, None, Some(&inner), &[]);
+        let outer = outer.finish();
+        let offset = it.client().await.produce(&it.topic, 0, &outer).await.unwrap();
+        it.acknowledged(0, &outer, offset);
+        it.fill(3).await;
+        it.stop().await;
+        it.disk.flip_byte(&it.segments(0)[0], it.batch_bytes() + 30);
+        assert!(run_repair(&it.broker).await.contains("events-0: offset 2 is lost\n"));
+        assert_serves_without(it, &[(2, 3)]).await;
+    });
+}
+
+#[test]
+fn an_index_that_was_rebuilt_up_to_the_damage_does_not_close_later_gaps() {
+    with_broker(async |it| {
+        it.fill(20).await;
+        it.stop().await;
+        let (file, size) = (it.segments(0).remove(0), it.batch_bytes());
+        it.disk.flip_byte(&file, 5 * size + 100);
+        run_repair(&it.broker).await;
+        it.start().await;
+        it.stop().await;
+        it.disk.flip_byte(&file, size + 100);
+        it.disk.delete(file.with_extension(OFFSET_INDEX));
+        it.start().await;
+        assert!(it.read(0).await.1.is_err());
+        it.stop().await;
+        run_repair(&it.broker).await;
+        assert_serves_without(it, &[(2, 4), (10, 12)]).await;
+    });
+}
+
+#[test]
+fn a_repair_that_cannot_write_or_read_again_leaves_all_as_it_was() {
+    for is_full in [true, false] {
+        with_broker(async move |it| {
+            it.fill(20).await;
+            it.stop().await;
+            let file = it.segments(0).remove(0);
+            it.disk.flip_byte(&file, it.batch_bytes() + 100);
+            let before = all_files(it);
+            let harm = move |disk: &Disk| match is_full {
+                true => disk.capacity_bytes.set(Some(disk.used_bytes() + 4 * BLOCK_BYTES as u64)),
+                false => _ = disk.wear.bad_block.replace(Some((file.clone(), 0))),
+            };
+            let error = try_repair(&it.broker, false, 1 << 30, harm).await.unwrap().unwrap_err();
+            let expected = if is_full { "Free twice the size" } else { READ_ERROR };
+            assert!(error.to_string().contains(expected), "{error}");
+            assert!(all_files(it) == before);
+            it.disk.capacity_bytes.set(None);
+            it.disk.wear.bad_block.take();
+            run_repair(&it.broker).await;
+            assert_serves_without(it, &[(2, 4)]).await;
+        });
+    }
+}
+
+#[test]
+fn the_original_keeps_the_blocks_that_could_not_be_read() {
+    with_broker(async |it| {
+        it.fill(20).await;
+        it.stop().await;
+        let file = it.segments(0).remove(0);
+        let original = it.disk.read(&file);
+        it.disk.wear.bad_block.replace(Some((file, 0)));
+        let said = run_repair(&it.broker).await;
+        assert!(said.contains(READ_ERROR) && said.contains("offsets 0 to 7 are lost"), "{said}");
+        it.disk.wear.bad_block.take();
+        assert!(it.disk.read(&it.disk.find("/data/set-aside", LOG)[0]) == original);
+        assert_serves_without(it, &[(0, 8)]).await;
     });
 }

@@ -6,7 +6,7 @@ use corelog::ids::BrokerId;
 use corelog::record::batches;
 use corelog::runtime::BLOCK_BYTES;
 use corelog::shard::ReplicaStatus;
-use corelog::storage::layout::LOG;
+use corelog::storage::layout::{LOG, PARTITION_METADATA};
 
 use super::fixture::{Fixture, Settings, new_producer, with_three};
 use crate::broker::DATA;
@@ -85,6 +85,21 @@ fn a_segment_that_vanishes_from_a_running_follower_is_borrowed_whole() {
         fixture.start(follower).await;
         fixture.broker(follower).disk.delete(&files(fixture, follower)[1]);
         until_repairs(fixture, 1).await;
+    });
+}
+
+#[test]
+fn a_damaged_label_costs_a_replica_nothing() {
+    with_three(&[], async |fixture| {
+        fixture.write(5).await;
+        let [_, victim, _] = fixture.roles();
+        let broker = fixture.broker(victim);
+        broker.stop().await.unwrap();
+        let label = files(fixture, victim)[0].with_file_name(PARTITION_METADATA);
+        broker.disk.flip_bit(&fixture.world, &label, 11..usize::MAX).unwrap();
+        fixture.start(victim).await;
+        fixture.cluster.until_whole().await;
+        assert!(has_line_with(&["wrote it anew"]) && !has_line_with(&["set-aside"]));
     });
 }
 
