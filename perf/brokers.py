@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,17 +18,21 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def parse_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
+def parse_options(parser: argparse.ArgumentParser, *, build: bool = True) -> argparse.Namespace:
     """Adds `directory` and `binary`, which is built unless it is given."""
     parser.add_argument(
         "--directory", type=Path, default=ROOT / "target", help="on the disk to test"
     )
     parser.add_argument("--binary", type=Path, help="by default, the release build is made")
     options = parser.parse_args()
-    if not options.binary:
-        subprocess.check_call(["cargo", "build", "--release", "--locked"], cwd=ROOT)
-        options.binary = ROOT / "target/release/corelog"
+    if build and not options.binary:
+        options.binary = release_build()
     return options
+
+
+def release_build() -> Path:
+    subprocess.check_call(["cargo", "build", "--release", "--locked"], cwd=ROOT)
+    return ROOT / "target/release/corelog"
 
 
 @contextmanager
@@ -39,14 +44,6 @@ def scratch(parent: Path) -> Iterator[Path]:
 
 
 @dataclass
-class Figure:
-    value: float
-    unit: str
-    broker_cpu_us: float | None = None
-    generator_cpu_us: float | None = None
-
-
-@dataclass
 class Brokers:
     """One broker, or those of a cluster."""
 
@@ -55,30 +52,21 @@ class Brokers:
     pids: list[int]
 
     def cpu_seconds(self) -> float:
-        stats = [
-            Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self.pids
-        ]
-        return sum(int(it[11]) + int(it[12]) for it in stats) / os.sysconf("SC_CLK_TCK")
+        # The clock that clock_getcpuclockid(3) returns; /proc counts only whole ticks.
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.pids)
+
+    def resident_mib(self) -> float:
+        pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in self.pids)
+        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
     def words(self, *command: object) -> list[str]:
         return [str(it) for it in (self.binary, *command, "--bootstrap-server", self.address)]
 
     def run(self, *command: object) -> bytes:
-        return subprocess.check_output(self.words(*command), input=b"one record\n")
+        return subprocess.check_output(self.words(*command), input=b"one record\n", timeout=600)
 
     def report(self, *flags: object) -> Any:
         return json.loads(self.run("bench", "--json", *flags))
-
-    def bench(self, *flags: object, unit: str) -> Figure:
-        before = self.cpu_seconds()
-        report = self.report(*flags)
-        others = {"MiB/s": report["mib_per_s"], "µs": report["latency_us"]["p50"]}
-        return Figure(
-            others.get(unit, report["records_per_s"]),
-            unit,
-            (self.cpu_seconds() - before) * 1e6 / report["total_records"],
-            report["cpu_seconds"] * 1e6 / report["records"],
-        )
 
 
 def discard(lines: Iterable[str]) -> None:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures three corelog brokers on this machine: failovers, restarts, stability and throughput.
+"""Measures three corelog brokers on this machine: failovers, restarts and stability.
 
 Exits with 1 if a goal is missed. Needs ZooKeeper, and about 15 GB free in the data directory.
 The part `cut` also needs root, iproute2 and nftables; it keeps to network namespaces of its own.
@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from brokers import parse_options, scratch, serving
+from brokers import parse_options, scratch
 from faults import cut_off, frozen, killed
 from network import CLIENTS, private_network
 from testbed import VIOLATIONS, Cluster, Server, running_cluster
@@ -34,24 +34,20 @@ MANY_PARTITIONS = 10_000
 
 @dataclass
 class Row:
-    """A figure of each round. The worst must be at most `most`, the median at least `least`."""
+    """A figure of each round. The worst must be at most `most`."""
 
     name: str
     values: list[float]
     most: float | None = None
-    least: float | None = None
 
     def is_met(self) -> bool:
-        return (self.most is None or max(self.values) <= self.most) and (
-            self.least is None or statistics.median(self.values) >= self.least
-        )
+        return self.most is None or max(self.values) <= self.most
 
     def __str__(self) -> str:
-        bounds = {"at most": self.most, "at least": self.least}.items()
-        goal = "".join(f"{word} {bound:,.0f}" for word, bound in bounds if bound is not None)
+        goal = "" if self.most is None else f"at most {self.most:,.0f}"
         verdict = goal and ("met" if self.is_met() else "missed")
         spread = f"{min(self.values):,.0f} to {max(self.values):,.0f}" * (len(self.values) > 1)
-        median = f"{statistics.median(self.values):,.{1 if self.least else 0}f}"
+        median = f"{statistics.median(self.values):,.0f}"
         return f"| {self.name} | {median} | {spread} | {goal} | {verdict} |"
 
 
@@ -202,34 +198,8 @@ def soak(options: Options) -> Iterator[Row]:
     )
 
 
-def throughput(options: Options) -> Iterator[Row]:
-    loads = {
-        "bulk": ("MiB/s", 20, [f"--records={options.bulk_records}"]),
-        "keyed": ("records/s", None, ["--warmup=1", "--duration=4"]),
-    }
-    for name, (unit, least_percent, flags) in loads.items():
-        flags, one, three = [f"--workload={name}", *flags], [], []
-        for _ in range(options.rounds):
-            with (
-                scratch(options.directory) as directory,
-                serving(options.binary, directory) as broker,
-            ):
-                one.append(broker.bench(*flags, unit=unit).value)
-            with (
-                scratch(options.directory) as directory,
-                running_cluster(options.binary, directory) as cluster,
-            ):
-                three.append(
-                    cluster.clients().bench(*flags, "--replication-factor=3", unit=unit).value
-                )
-        yield Row(f"{name}, one broker, {unit}", one)
-        yield Row(f"{name}, three replicas, {unit}", three)
-        shares = [100 * replicated / alone for replicated, alone in zip(three, one, strict=True)]
-        yield Row(f"{name}, three replicas, % of one broker", shares, least=least_percent)
-
-
 # `cut` is last, since the process stays in the namespace that it makes.
-PARTS = {part.__name__: part for part in (throughput, kill, freeze, restart, soak, cut)}
+PARTS = {part.__name__: part for part in (kill, freeze, restart, soak, cut)}
 
 
 def main() -> int:
@@ -240,7 +210,6 @@ def main() -> int:
     parser.add_argument("--rate", type=int, default=5000, help="records a second during faults")
     parser.add_argument("--fault-seconds", type=float, default=7, help="how long a fault lasts")
     parser.add_argument("--minutes", type=float, default=10, help="of the soak")
-    parser.add_argument("--bulk-records", type=int, default=3_000_000)
     options = parse_options(parser)
     # So that the servers end and the data is deleted, as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

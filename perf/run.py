@@ -1,164 +1,124 @@
 #!/usr/bin/env python3
-"""Measures one corelog broker and the disk under it in the same run, and prints their ratios.
+"""Measures corelog, the Kafka that KAFKA_HOME names and the machine in turn, and judges the goals.
 
-Exits with 1 if a goal is missed. Needs fio, and about 10 GB free in the data directory.
+Exits with 1 if a goal is missed or a step fails. Needs fio, what tests/install provides, and
+20 GB free in the data directory. docs/performance.md has the method.
 """
 
 import argparse
-import json
+import importlib.util
+import os
+import platform
+import re
+import resource
 import shutil
-import statistics
-import subprocess
+import signal
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-from brokers import Figure, parse_options, scratch, serving
+import goals
+import results
+import tables
+from brokers import ROOT, parse_options, release_build
+from lab import Lab
+from parts.clients import clients
+from parts.disturbances import disturbances
+from parts.latency import latency
+from parts.machine import machine
+from parts.soak import soak
+from parts.start import start
+from parts.throughput import one, partitions, three
+from parts.wide import wide
+from results import CORELOG, FLUSHING, KAFKA, MACHINE, TITLES, Part
 
-MIB = 1 << 20
-BULK_RECORDS = 6_000_000
-SECONDS = 4
-
-
-def fio(directory: Path, direction: str, *flags: str) -> Any:
-    common = ["--name=disk", "--direct=1", "--ioengine=io_uring", "--output-format=json"]
-    command = ["fio", *common, f"--directory={directory}", f"--rw={direction}", *flags]
-    return json.loads(subprocess.check_output(command))["jobs"][0][direction]
-
-
-def disk_sequential(directory: Path, _: Path) -> dict[str, Figure]:
-    flags = ["--bs=1M", "--iodepth=8", "--size=6G"]
-    return {
-        f"disk, sequential {direction}": Figure(
-            fio(directory, direction, *flags)["bw_bytes"] / MIB, "MiB/s"
-        )
-        for direction in ("write", "read")
-    }
+USUAL = (machine, one, three, latency, partitions, disturbances, start, clients, wide)
+PARTS = {part.__name__: part for part in (*USUAL, soak)}
 
 
-def disk_appends(directory: Path, _: Path) -> dict[str, Figure]:
-    spread = ["--nrfiles=1000", "--file_service_type=roundrobin", "--size=2G"]
-    flushed = ["--bs=4k", "--fdatasync=1", "--iodepth=64", f"--runtime={SECONDS}"]
-    rate = fio(directory, "write", *spread, *flushed)["iops"]
-    return {"disk, flushed appends": Figure(rate, "appends/s")}
+def read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=PARTS, help="the parts to run; by default all but soak")
+    add("--systems", nargs="+", choices=TITLES, help="by default all that there are")
+    add("--steps", default="", metavar="REGEX", help="run only the steps that match, as in keyed")
+    add("--rounds", type=int, help="of the parts one and three (3)")
+    add("--quick", action="store_true", help="check that it all runs; the figures mean nothing")
+    add("--report", action="store_true", help="measure nothing, and use the stored results")
+    add("--write", action="store_true", help="rewrite docs/performance.md and docs/charts")
+    add(
+        "--results",
+        type=Path,
+        help="by default target/perf.json; with --systems or --steps, perf-trial.json; "
+        "with --quick, perf-quick.json",
+    )
+    options = parse_options(parser, build=False)
+    if options.write and options.quick:
+        parser.error("the figures of --quick mean nothing; leave out --write")
+    if options.write and not importlib.util.find_spec("matplotlib"):
+        parser.error("--write needs matplotlib; run tests/install, and use target/venv/bin/python")
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    # A trial must not replace figures that took long to get.
+    kind = "-quick" if options.quick else "-trial" if options.systems or options.steps else ""
+    options.results = options.results or ROOT / f"target/perf{kind}.json"
+    return options
 
 
-def bulk_and_cold_read(directory: Path, binary: Path) -> dict[str, Figure]:
-    once = ["--topic=bulk", "--warmup=0"]
-    with serving(binary, directory) as broker:
-        amount = f"--records={BULK_RECORDS}"
-        bulk = broker.bench("--workload=bulk", *once, "--keep-topic", amount, unit="MiB/s")
-    # With direct I/O, a broker that has just started has nothing cached.
-    with serving(binary, directory) as broker:
-        return {
-            "bulk": bulk,
-            "cold read": broker.bench("--workload=cold-read", *once, unit="MiB/s"),
-        }
+def new_lab(options: argparse.Namespace) -> Lab:
+    home = Path(named).resolve() if (named := os.environ.get("KAFKA_HOME")) else None
+    systems = options.systems or (list(TITLES) if home else [CORELOG, MACHINE])
+    if {KAFKA, FLUSHING} & set(systems) and not (home and (home / "bin/kafka-storage.sh").exists()):
+        sys.exit("KAFKA_HOME does not name a directory with bin/kafka-storage.sh; set or unset it")
+    if MACHINE in systems and not shutil.which("fio"):
+        sys.exit("fio is not installed; on Debian, run: sudo apt-get install fio")
+    binary, directory = (options.binary or release_build()).resolve(), options.directory.resolve()
+    rounds = options.rounds or (1 if options.quick else 3)
+    return Lab(binary, directory, home, systems, options.steps, rounds, options.quick)
 
 
-Measurement = Callable[[Path, Path], dict[str, Figure]]
+def circumstances(lab: Lab) -> str:
+    model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["a CPU"]
+    facts = [f"{len(os.sched_getaffinity(0))} cores of {model[0]}"]
+    facts.append("Linux " + ".".join(platform.release().split(".")[:2]))
+    if lab.kafka_home and {KAFKA, FLUSHING} & set(lab.systems):
+        jars = " ".join(it.name for it in lab.kafka_home.glob("libs/kafka*.jar"))
+        facts += [f"Kafka {it}" for it in re.findall(r"-(\d+\.\d+\.\d+)\.jar", jars)[:1]]
+    return f"Taken with {'; '.join(facts)}."
 
 
-def workload(name: str, unit: str) -> Measurement:
-    def measure(directory: Path, binary: Path) -> dict[str, Figure]:
-        with serving(binary, directory) as broker:
-            flags = [f"--workload={name}", "--warmup=1", f"--duration={SECONDS}"]
-            return {name: broker.bench(*flags, unit=unit)}
-
-    return measure
-
-
-def groups(directory: Path, binary: Path) -> dict[str, Figure]:
-    with serving(binary, directory) as broker:
-        broker.run("produce", "--topic=first")
-        began = time.monotonic()
-        broker.run("consume", "--topic=first", "--group=g", "--from-beginning", "--max-messages=1")
-        first_ms = (time.monotonic() - began) * 1000
-        stable_ms = broker.report("--workload=rebalance")["stable_ms"]
-    return {"first record": Figure(first_ms, "ms"), "rebalance": Figure(stable_ms, "ms")}
-
-
-MEASUREMENTS: dict[str, Measurement] = {
-    "sequential": disk_sequential,
-    "appends": disk_appends,
-    "bulk": bulk_and_cold_read,
-    "keyed": workload("keyed", "records/s"),
-    "tiny": workload("tiny", "records/s"),
-    "lone": workload("lone", "µs"),
-    "commits": workload("commits", "commits/s"),
-    "groups": groups,
-}
-
-Medians = dict[str, float]
-
-# Each goal's text, and the quotient that meets it from 1 up.
-GOALS: dict[str, Callable[[Medians], float]] = {
-    "bulk reaches 40% of the disk's sequential writes": lambda it: (
-        it["bulk"] / (0.4 * it["disk, sequential write"])
-    ),
-    "keyed reaches 5 times the disk's flushed appends": lambda it: (
-        it["keyed"] / (5 * it["disk, flushed appends"])
-    ),
-    "commits reach 100,000 a second, or 80% of tiny if that is less": lambda it: (
-        it["commits"] / min(100_000, 0.8 * it["tiny"])
-    ),
-    "a lone consumer has its first record within 200 ms": lambda it: 200 / it["first record"],
-    "500 members are stable within 1 s of the last join": lambda it: 1000 / it["rebalance"],
-}
-
-
-def print_figures(figures: dict[str, list[Figure]]) -> None:
-    def cpu(samples: list[float | None]) -> str:
-        known = [sample for sample in samples if sample is not None]
-        return f"{statistics.median(known):.2f}" if known else ""
-
-    print("| | Median | Range | Broker, CPU µs a record | Generator, CPU µs a record |")
-    print("|---|---|---|---|---|")
-    for name, rounds in figures.items():
-        values = [figure.value for figure in rounds]
-        print(
-            f"| {name}, {rounds[0].unit} | {statistics.median(values):,.0f} "
-            f"| {min(values):,.0f} to {max(values):,.0f} "
-            f"| {cpu([figure.broker_cpu_us for figure in rounds])} "
-            f"| {cpu([figure.generator_cpu_us for figure in rounds])} |"
-        )
-
-
-def print_goals(figures: dict[str, list[Figure]]) -> bool:
-    medians = {
-        name: statistics.median(it.value for it in rounds) for name, rounds in figures.items()
-    }
-    print("\n| Goal | Margin | |\n|---|---|---|")
-    all_met = True
-    for text, quotient in GOALS.items():
-        # A goal whose figures were left out by --only has no verdict.
-        with suppress(KeyError):
-            margin = quotient(medians)
-            all_met &= margin >= 1
-            print(f"| {text} | {margin:.2f}x | {'met' if margin >= 1 else 'missed'} |")
-    return all_met
+def measure(options: argparse.Namespace, names: list[str]) -> None:
+    # So that the servers end and the data is deleted, as after Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+    with closing(new_lab(options)) as lab:
+        for name in names:
+            lab.part, began = Part(circumstances(lab)), time.monotonic()
+            PARTS[name](lab)
+            if lab.part.rows or lab.part.failures:
+                results.store(options.results, name, lab.part)
+            print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=list(MEASUREMENTS))
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parse_options(parser)
-    if not shutil.which("fio"):
-        sys.exit("fio is not installed; on Debian, run: sudo apt-get install fio")
+    options = read_options()
+    if not options.report:
+        measure(options, options.only or [it.__name__ for it in USUAL])
+    stored = results.load(options.results)
+    shown = {name: stored[name] for name in options.only or PARTS if name in stored}
+    if not shown:
+        sys.exit(f"{options.results} has no results of these parts; run them first")
+    for name, part in shown.items():
+        print(f"## {name}\n\n{tables.figures(name, part)}\n")
+    print(f"## goals\n\n{tables.verdicts(shown)}")
+    if options.write:
+        # Only this needs matplotlib.
+        import page
 
-    figures: dict[str, list[Figure]] = {}
-    for _ in range(args.rounds):
-        for choice in args.only:
-            with scratch(args.directory) as directory:
-                for name, figure in MEASUREMENTS[choice](directory, args.binary).items():
-                    print(f"{name}: {figure.value:,.0f} {figure.unit}", file=sys.stderr)
-                    figures.setdefault(name, []).append(figure)
-    print_figures(figures)
-    return 0 if print_goals(figures) else 1
+        page.write(stored, ROOT / "docs/performance.md")
+    return int(goals.any_missed(shown) or any(it.failures for it in shown.values()))
 
 
 if __name__ == "__main__":

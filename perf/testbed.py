@@ -20,12 +20,12 @@ PATIENCE_S = 300
 VIOLATIONS = ["lost", "doubled", "reordered", "misplaced", "changed"]
 
 
-def wait_until(condition: Callable[[], object], what: str) -> None:
+def wait_until(condition: Callable[[], object], what: str, pause_s: float = 0.2) -> None:
     deadline = time.monotonic() + PATIENCE_S
     while not condition():
         if time.monotonic() > deadline:
             sys.exit(f"timed out waiting for {what}")
-        time.sleep(0.2)
+        time.sleep(pause_s)
 
 
 def free_ports() -> Iterator[int]:
@@ -39,15 +39,20 @@ def free_ports() -> Iterator[int]:
         yield port
 
 
+def write_settings(home: Path, settings: Mapping[str, object]) -> Path:
+    home.mkdir(exist_ok=True)
+    file = home / "server.properties"
+    file.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+    return file
+
+
 class Server:
     """A process whose last argument is its file of settings."""
 
     def __init__(
         self, host: Host, home: Path, program: list[str], settings: Mapping[str, object]
     ) -> None:
-        home.mkdir(exist_ok=True)
-        file, self.log = home / "server.properties", home / "log"
-        file.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+        file, self.log = write_settings(home, settings), home / "log"
         self.host, self.command = host, [*host.enter, *program, str(file)]
         self.start()
 

@@ -1,0 +1,1 @@
+"""The parts of perf/run.py. Each has steps, which it hands to the lab."""
