@@ -1,5 +1,7 @@
 //! The real client against the installed ZooKeeper.
 
+mod common;
+
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -9,12 +11,12 @@ use corelog::cli::cluster::zookeeper::Server;
 use corelog::config::BrokerConfig;
 use corelog::ids::{BrokerId, ClusterId, Incarnation, LeaderEpoch, ProducerId, TopicId};
 use corelog::metadata::zookeeper::{self, Charter, Mandate, Registry, is_transient};
-use corelog::metadata::{
-    Broker, Change, ClusterImage, Endpoint, PartitionState, Standing, StoreError, TopicDefinition,
-};
+use corelog::metadata::{Change, ClusterImage, PartitionState, StoreError, TopicDefinition};
 use corelog::peer::Secret;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
+
+use common::broker;
 
 /// Less than the longest session that a test asks for.
 const PATIENCE: Duration = Duration::from_secs(45);
@@ -42,19 +44,6 @@ async fn eventually<T>(attempt: impl AsyncFn() -> Option<T>) -> T {
         }
         assert!(Instant::now() < deadline, "it never succeeds");
         tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-}
-
-fn broker(id: i32) -> Broker {
-    Broker {
-        id: BrokerId(id),
-        incarnation: Incarnation(1),
-        rack: None,
-        endpoints: Vec::new(),
-        peer_endpoint: Endpoint::default(),
-        shards: 1,
-        directories: Vec::new(),
-        standing: Standing::Live,
     }
 }
 

@@ -175,7 +175,7 @@ fn commands(image: &ClusterImage, me: BrokerId) -> Vec<Vec<Message>> {
     };
     let (epoch, version) = (ControllerEpoch(1), image.version);
     let rest = [
-        Message::Subscribe { epoch, version },
+        Message::Subscribe { version },
         Message::Heartbeat { applied: version },
         Message::Poll { epoch },
     ];
@@ -282,7 +282,7 @@ fn check(replaced: BrokerId, parts: Parts) {
             let wire = Wire::new(&listener.machine.world, socket);
             listener.machine.spawn(listener.clone().answer(wire));
         });
-        let subscribe = Message::Subscribe { epoch: ControllerEpoch(1), version: image.version };
+        let subscribe = Message::Subscribe { version: image.version };
         impostor.say(&victim, subscribe).await;
         world.sleep(15 * PAUSE).await;
 

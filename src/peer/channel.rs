@@ -15,7 +15,6 @@ const MAX_FRAME_BYTES: usize = i32::MAX as usize;
 pub struct Channel<R: Runtime> {
     link: Link<R>,
     peer: BrokerRun,
-    version: u16,
     builder: RefCell<Builder>,
 }
 
@@ -23,21 +22,15 @@ pub struct Channel<R: Runtime> {
 pub struct DetachedChannel<R: Runtime> {
     link: DetachedLink<R>,
     peer: BrokerRun,
-    version: u16,
 }
 
 impl<R: Runtime> Channel<R> {
-    pub(super) fn new(link: Link<R>, peer: BrokerRun, version: u16) -> Self {
-        Self { link, peer, version, builder: RefCell::default() }
+    pub(super) fn new(link: Link<R>, peer: BrokerRun) -> Self {
+        Self { link, peer, builder: RefCell::default() }
     }
 
     pub fn peer(&self) -> BrokerRun {
         self.peer
-    }
-
-    /// The version of the protocol that both sides have agreed on.
-    pub fn version(&self) -> u16 {
-        self.version
     }
 
     /// Queues a message, which goes out while some task receives or flushes. The caller bounds the
@@ -71,10 +64,10 @@ impl<R: Runtime> Channel<R> {
     }
 
     pub fn detach(self) -> DetachedChannel<R> {
-        DetachedChannel { link: self.link.detach(), peer: self.peer, version: self.version }
+        DetachedChannel { link: self.link.detach(), peer: self.peer }
     }
 
     pub fn attach(runtime: &R, channel: DetachedChannel<R>) -> Self {
-        Self::new(Link::attach(runtime, channel.link), channel.peer, channel.version)
+        Self::new(Link::attach(runtime, channel.link), channel.peer)
     }
 }

@@ -22,8 +22,7 @@ pub fn decode(frame: Bytes) -> Result<Message, PeerError> {
     } else if let Some(table) = envelope.message_as_lead() {
         Message::Lead(table.partitions().iter().map(lead).collect())
     } else if let Some(table) = envelope.message_as_subscribe() {
-        let version = MetadataVersion(table.version());
-        Message::Subscribe { epoch: ControllerEpoch(table.epoch()), version }
+        Message::Subscribe { version: MetadataVersion(table.version()) }
     } else if let Some(table) = envelope.message_as_heartbeat() {
         Message::Heartbeat { applied: MetadataVersion(table.applied()) }
     } else if let Some(table) = envelope.message_as_metadata() {

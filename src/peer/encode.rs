@@ -14,8 +14,8 @@ pub fn encode(builder: &mut Builder, message: Message) -> Frame {
     use wire::Message as Kind;
     builder.reset();
     match message {
-        Message::Subscribe { epoch, version } => {
-            let args = wire::SubscribeArgs { epoch: epoch.0, version: version.0 };
+        Message::Subscribe { version } => {
+            let args = wire::SubscribeArgs { version: version.0 };
             let table = wire::Subscribe::create(builder, &args);
             wrap(builder, Kind::Subscribe, table, Payload::None)
         }

@@ -76,10 +76,10 @@ async fn conclude<R: Runtime>(
         link.send(meeting.proof(&me.secret));
     }
     let flushed = link.flush().await;
-    let version = agreed?;
+    agreed?;
     flushed?;
     meeting.check_proof(&me.secret, link.receive(MAX_GREETING_BYTES).await?)?;
-    Ok(Channel::new(link, meeting.theirs.run, version))
+    Ok(Channel::new(link, meeting.theirs.run))
 }
 
 async fn in_time<T>(

@@ -12,9 +12,8 @@ use crate::storage::{Loan, Origin, Outline};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
-    /// Asks the controller of `epoch` for the metadata after `version`.
+    /// Asks the controller for the metadata after `version`.
     Subscribe {
-        epoch: ControllerEpoch,
         version: MetadataVersion,
     },
     Heartbeat {
@@ -61,7 +60,7 @@ impl Message {
     pub(super) fn is_plausible(&self) -> bool {
         let all = |offsets: &[Offset]| offsets.iter().all(|offset| offset.is_plausible());
         match self {
-            Self::Subscribe { version, .. }
+            Self::Subscribe { version }
             | Self::Heartbeat { applied: version }
             | Self::Metadata { version, .. }
             | Self::Response { version, .. } => version.0 <= LARGEST_COUNT,

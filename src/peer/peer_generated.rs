@@ -1749,7 +1749,6 @@ impl<'a> ::flatbuffers::Follow<'a> for Subscribe<'a> {
 }
 
 impl<'a> Subscribe<'a> {
-  pub const VT_EPOCH: ::flatbuffers::VOffsetT = 4;
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
@@ -1763,18 +1762,10 @@ impl<'a> Subscribe<'a> {
   ) -> ::flatbuffers::WIPOffset<Subscribe<'bldr>> {
     let mut builder = SubscribeBuilder::new(_fbb);
     builder.add_version(args.version);
-    builder.add_epoch(args.epoch);
     builder.finish()
   }
 
 
-  #[inline]
-  pub fn epoch(&self) -> i32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<i32>(Subscribe::VT_EPOCH, Some(0)).unwrap()}
-  }
   #[inline]
   pub fn version(&self) -> u64 {
     // Safety:
@@ -1790,21 +1781,18 @@ impl ::flatbuffers::Verifiable for Subscribe<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<i32>("epoch", Self::VT_EPOCH, false)?
      .visit_field::<u64>("version", Self::VT_VERSION, false)?
      .finish();
     Ok(())
   }
 }
 pub struct SubscribeArgs {
-    pub epoch: i32,
     pub version: u64,
 }
 impl<'a> Default for SubscribeArgs {
   #[inline]
   fn default() -> Self {
     SubscribeArgs {
-      epoch: 0,
       version: 0,
     }
   }
@@ -1815,10 +1803,6 @@ pub struct SubscribeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubscribeBuilder<'a, 'b, A> {
-  #[inline]
-  pub fn add_epoch(&mut self, epoch: i32) {
-    self.fbb_.push_slot::<i32>(Subscribe::VT_EPOCH, epoch, 0);
-  }
   #[inline]
   pub fn add_version(&mut self, version: u64) {
     self.fbb_.push_slot::<u64>(Subscribe::VT_VERSION, version, 0);
@@ -1841,7 +1825,6 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubscribeBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Subscribe<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Subscribe");
-      ds.field("epoch", &self.epoch());
       ds.field("version", &self.version());
       ds.finish()
   }

@@ -59,7 +59,7 @@ fn one_of_each() -> Vec<Message> {
         deleted_below,
     };
     vec![
-        Message::Subscribe { epoch: ControllerEpoch(1), version },
+        Message::Subscribe { version },
         Message::Heartbeat { applied: version },
         Message::Metadata { version, is_snapshot: true, changes: "changes".into() },
         Message::Request { id: 1, validate_only: true, commands: "commands".into() },

@@ -27,8 +27,6 @@ pub struct Leader {
     pub feeds: Vec<Feed>,
     /// A follower joins only once it cannot bring back the records below this.
     pub deleted_below: Offset,
-    /// Its own disk takes no client's records.
-    pub is_full: bool,
     /// The topic allows unclean elections.
     pub allows_loss: bool,
     partition: PartitionId,
@@ -58,7 +56,6 @@ impl Leader {
             epoch: state.leader_epoch,
             feeds: Vec::new(),
             deleted_below: Offset(0),
-            is_full: false,
             allows_loss: false,
             partition,
             trust,
@@ -179,10 +176,17 @@ impl Leader {
         self.pending.as_deref()
     }
 
-    pub fn on_progress(&mut self, feed: usize, progress: &Progress, watermark: Offset) {
+    /// `is_full` says, here and below, that the leader's own disk takes no client's records.
+    pub fn on_progress(
+        &mut self,
+        feed: usize,
+        progress: &Progress,
+        watermark: Offset,
+        is_full: bool,
+    ) {
         if progress.epoch == self.epoch {
             self.feeds[feed].on_progress(progress);
-            self.propose(watermark, Vec::new());
+            self.propose(watermark, Vec::new(), is_full);
         }
     }
 
@@ -193,12 +197,13 @@ impl Leader {
         max_lag: Duration,
         marks: Marks,
         log_end: Offset,
+        is_full: bool,
     ) -> bool {
         let (mut laggards, mut is_busy) = (Vec::new(), false);
         for feed in &mut self.feeds {
             let is_in_sync = self.in_sync.contains(&feed.follower);
             // Outside the set, a full broker is not given the lead back.
-            let lacks_room = feed.has_declined() || (feed.is_full && !self.is_full);
+            let lacks_room = feed.has_declined() || (feed.is_full && !is_full);
             if (feed.tick(elapsed, log_end) > max_lag || lacks_room) && is_in_sync {
                 laggards.push(feed.follower);
             }
@@ -206,8 +211,10 @@ impl Leader {
         }
         let is_stuck = self.pending.is_some() && !laggards.is_empty();
         self.stuck = if is_stuck { self.stuck + elapsed } else { Duration::ZERO };
-        self.seek_relief(log_end);
-        self.propose(marks.watermark, laggards);
+        if is_full {
+            self.seek_relief(log_end);
+        }
+        self.propose(marks.watermark, laggards, is_full);
         is_busy
             || self.pending.is_some()
             || (!self.is_sure() && self.feeds.iter().any(|it| it.may_join))
@@ -215,7 +222,7 @@ impl Leader {
 
     /// Has a full leader hand over to a follower in sync that has room, and all of the log.
     fn seek_relief(&mut self, log_end: Offset) {
-        if !self.is_full || !self.is_sure() || self.pending.is_some() {
+        if !self.is_sure() || self.pending.is_some() {
             return;
         }
         let is_able =
@@ -226,14 +233,14 @@ impl Leader {
         }
     }
 
-    fn propose(&mut self, watermark: Offset, leave: Vec<BrokerId>) {
+    fn propose(&mut self, watermark: Offset, leave: Vec<BrokerId>, is_full: bool) {
         if self.pending.is_some() {
             return;
         }
         // An earlier leader may have committed all that lies before the epoch's start.
         let threshold = watermark.max(self.epoch_start);
         let outside = self.feeds.iter_mut().filter(|feed| !self.in_sync.contains(&feed.follower));
-        let outside = outside.filter(|feed| !feed.is_full || self.is_full);
+        let outside = outside.filter(|feed| !feed.is_full || is_full);
         let outside = outside.filter(|feed| feed.deleted_below() >= Some(self.deleted_below));
         let join: Vec<BrokerRun> = outside.filter_map(|feed| feed.joins_at(threshold)).collect();
         if !join.is_empty() || !leave.is_empty() {

@@ -65,7 +65,7 @@ fn progress(flushed: i64) -> Progress {
 }
 
 fn hear(leader: &mut Leader, follower: usize, flushed: i64, watermark: i64) {
-    leader.on_progress(follower - 2, &progress(flushed), Offset(watermark));
+    leader.on_progress(follower - 2, &progress(flushed), Offset(watermark), false);
 }
 
 fn joiners(leader: &Leader) -> Vec<BrokerRun> {
@@ -102,10 +102,10 @@ fn watermark_waits_for_a_laggard_until_its_leaving_is_recorded() {
     hear(&mut leader, 2, 150, 100);
     hear(&mut leader, 3, 100, 100);
     for _ in 0..3 {
-        assert!(leader.tick(SECOND, MAX_LAG, marks(100), Offset(150)));
+        assert!(leader.tick(SECOND, MAX_LAG, marks(100), Offset(150), false));
         assert!(leader.proposal().is_none());
     }
-    leader.tick(SECOND, MAX_LAG, marks(100), Offset(150));
+    leader.tick(SECOND, MAX_LAG, marks(100), Offset(150), false);
     assert_eq!(leader.proposal().unwrap().leave, [BrokerId(3)]);
     assert_eq!(leader.committed(Offset(150)), Some(Offset(100)));
     leader.update(&state(1, &[1, 2]));
@@ -116,12 +116,12 @@ fn watermark_waits_for_a_laggard_until_its_leaving_is_recorded() {
 fn a_leader_is_stranded_while_neither_a_laggard_nor_the_controller_answers() {
     let mut leader = leader(&[1, 2]);
     let mut stranded_after = |ticks| {
-        (0..ticks).for_each(|_| _ = leader.tick(SECOND, MAX_LAG, marks(100), Offset(150)));
+        (0..ticks).for_each(|_| _ = leader.tick(SECOND, MAX_LAG, marks(100), Offset(150), false));
         leader.is_stranded()
     };
     assert_eq!((stranded_after(4), stranded_after(1)), (false, true));
     hear(&mut leader, 2, 150, 100);
-    leader.tick(SECOND, MAX_LAG, marks(150), Offset(150));
+    leader.tick(SECOND, MAX_LAG, marks(150), Offset(150), false);
     assert!(leader.proposal().is_some() && !leader.is_stranded());
 }
 
@@ -130,7 +130,7 @@ fn a_follower_that_keeps_pace_without_ever_reaching_the_end_stays() {
     let mut leader = leader(&[1, 2, 3]);
     for end in (110..300).step_by(10) {
         (2..=3).for_each(|follower| hear(&mut leader, follower, end - 10, 100));
-        leader.tick(SECOND, MAX_LAG, marks(100), Offset(end));
+        leader.tick(SECOND, MAX_LAG, marks(100), Offset(end), false);
     }
     assert!(leader.proposal().is_none());
 }
@@ -156,8 +156,8 @@ fn a_follower_joins_only_at_both_the_watermark_and_the_start_of_the_epoch() {
 #[test]
 fn answers_of_another_epoch_round_or_connection_count_for_nothing() {
     let mut leader = leader(&[1, 2]);
-    leader.on_progress(0, &Progress { epoch: LeaderEpoch(3), ..progress(120) }, Offset(0));
-    leader.on_progress(0, &Progress { round: 0, ..progress(120) }, Offset(0));
+    leader.on_progress(0, &Progress { epoch: LeaderEpoch(3), ..progress(120) }, Offset(0), false);
+    leader.on_progress(0, &Progress { round: 0, ..progress(120) }, Offset(0), false);
     assert_eq!(leader.committed(Offset(130)), None);
     leader.feeds[0].connect(Some(run(2)));
     hear(&mut leader, 2, 120, 0);
@@ -185,14 +185,14 @@ fn a_copy_holds_its_share_of_the_window_until_it_is_flushed() {
 fn an_idle_partition_needs_no_ticks_once_its_followers_have_the_watermark() {
     let (mut leader, window, end) = (leader(&[1, 2, 3]), Budget::new(1000), Offset(100));
     (2..=3).for_each(|follower| hear(&mut leader, follower, 100, 0));
-    assert!(leader.tick(SECOND, MAX_LAG, marks(100), end));
+    assert!(leader.tick(SECOND, MAX_LAG, marks(100), end, false));
     for feed in &mut leader.feeds {
         assert!(!feed.is_urgent(end));
         let Some(Step::Copy(ticket)) = feed.next_step(marks(100), end) else { panic!() };
         feed.sent(ticket, end, marks(100), window.charge(0));
         assert_eq!(feed.next_step(marks(100), end), None);
     }
-    assert!(!leader.tick(SECOND, MAX_LAG, marks(100), end));
+    assert!(!leader.tick(SECOND, MAX_LAG, marks(100), end, false));
 }
 
 #[test]
@@ -210,13 +210,13 @@ fn a_follower_that_compaction_has_robbed_of_a_tombstone_is_aligned_anew() {
     let (feed, purged) = (&mut leader.feeds[1], Marks { purged_below: Offset(41), ..marks(100) });
     let Some(Step::Copy(ticket)) = feed.next_step(marks(100), Offset(100)) else { panic!() };
     assert_eq!(feed.sent(ticket, Offset(60), purged, window.charge(1)), None);
-    leader.tick(SECOND, MAX_LAG, purged, Offset(100));
+    leader.tick(SECOND, MAX_LAG, purged, Offset(100), false);
     assert_eq!(leader.feeds[1].next_step(purged, Offset(100)), Some(Step::Lead { round: 2 }));
 }
 
 /// Returns whether the inquiry has ended.
 fn answer(leader: &mut Leader, follower: usize, stance: Stance) -> bool {
-    leader.on_progress(follower - 2, &Follower::answer(&lead(0), stance), Offset(0));
+    leader.on_progress(follower - 2, &Follower::answer(&lead(0), stance), Offset(0), false);
     leader.conclude_inquiry(MAX_LAG)
 }
 

@@ -12,6 +12,8 @@
 mod broker;
 mod client;
 mod cluster;
+#[path = "../common/mod.rs"]
+mod common;
 #[path = "../../fuzz/targets/mod.rs"]
 mod fuzz_targets;
 mod group_client;

@@ -187,7 +187,7 @@ impl<R: Runtime> Control<R> {
         let run = subscriber.channel.peer();
         loop {
             match subscriber.channel.receive().await? {
-                Message::Subscribe { version, .. } => {
+                Message::Subscribe { version } => {
                     subscriber.sent.set(version);
                     host.subscribers.borrow_mut().insert(run, subscriber.clone());
                     host.liveness.borrow_mut().note(run, Presence::Connected);

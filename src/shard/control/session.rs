@@ -57,8 +57,7 @@ impl<R: Runtime> Control<R> {
         };
         let unanswered = RefCell::new(Some(BTreeMap::new()));
         let session = Rc::new(Session { channel: channel?, last_id: Cell::new(0), unanswered });
-        let epoch = self.membership().succession.borrow().epoch();
-        session.channel.send(Message::Subscribe { epoch, version: self.version() });
+        session.channel.send(Message::Subscribe { version: self.version() });
 
         let other_ends = async {
             outdated().or(async { _ = self.keep_alive(&session.channel).await }).await;

@@ -11,7 +11,7 @@ use super::Role;
 use super::agenda::{TICK, Tick};
 use super::downlink::Downlink;
 use crate::ids::{LeaderEpoch, Offset};
-use crate::metadata::{ClusterImage, PartitionState, Proposal, Standing};
+use crate::metadata::{ClusterImage, PartitionState, Proposal, Standing, Topic};
 use crate::peer::Progress;
 use crate::replication::{Feed, Leader, Marks, Trust};
 use crate::runtime::Runtime;
@@ -47,13 +47,13 @@ impl<R: Runtime> Shard<R> {
     pub(super) fn update_leader(
         self: &Rc<Self>,
         partition: &Partition<R>,
+        topic: &Topic,
         state: &PartitionState,
         image: &ClusterImage,
     ) {
         partition.leading(|Leading { leader, outlets, .. }| {
             leader.update(state);
-            let topic = image.topic_by_id(partition.log.id().topic);
-            leader.allows_loss = topic.is_some_and(|topic| topic.config.unclean_election);
+            leader.allows_loss = topic.config.unclean_election;
             let mut earlier = std::mem::take(outlets);
             for (index, feed) in leader.feeds.iter_mut().enumerate() {
                 let broker = image.broker(feed.follower).filter(|it| it.standing != Standing::Gone);
@@ -80,9 +80,7 @@ impl<R: Runtime> Shard<R> {
             partition.give_up_on_commits(Tick::NEVER, NotEnoughReplicasAfterAppend);
         }
     }
-}
 
-impl<R: Runtime> Shard<R> {
     /// Lets a restarted leader begin, if it has heard enough from its followers.
     pub(super) fn conclude_inquiry(self: &Rc<Self>, partition: &Rc<Partition<R>>) {
         let max_lag = self.config.cluster.as_ref().map_or(Duration::ZERO, |it| it.replica_max_lag);
@@ -90,8 +88,11 @@ impl<R: Runtime> Shard<R> {
             return;
         }
         partition.replica.trust.set(Trust::Whole);
-        let image = self.latest_image();
-        image.topic_by_id(partition.log.id().topic).inspect(|topic| self.assign(partition, topic));
+        partition.advance_as_leader();
+        partition.feed_followers();
+        if partition.is_internal.get() {
+            self.follow_leadership(partition);
+        }
     }
 }
 
@@ -135,7 +136,6 @@ impl<R: Runtime> Partition<R> {
 
     pub(super) fn advance_as_leader(&self) {
         let Some((committed, has_followers)) = self.leading(|Leading { leader, .. }| {
-            leader.is_full = self.room() < Room::ForAll;
             (leader.committed(self.log.flushed_offset()), !leader.feeds.is_empty())
         }) else {
             return;
@@ -155,7 +155,7 @@ impl<R: Runtime> Partition<R> {
     pub(super) fn on_progress(&self, link: &Downlink<R>, progress: &Progress) {
         self.leading(|leading| {
             let feed = leading.outlet(link)?.feed;
-            leading.leader.on_progress(feed, progress, self.high_watermark());
+            leading.leader.on_progress(feed, progress, self.high_watermark(), self.is_full());
             Some(())
         });
         self.advance_as_leader();
@@ -197,8 +197,7 @@ impl<R: Runtime> Partition<R> {
     pub(super) fn tick(&self, now: Tick, max_lag: Duration) -> bool {
         let is_busy = self.leading(|leading| {
             let marks = self.marks(leading);
-            leading.leader.is_full = self.room() < Room::ForAll;
-            leading.leader.tick(TICK, max_lag, marks, self.log.end_offset())
+            leading.leader.tick(TICK, max_lag, marks, self.log.end_offset(), self.is_full())
         });
         self.queue_feeds(Feed::has_step);
         match self.is_stranded() {
@@ -227,6 +226,10 @@ impl<R: Runtime> Partition<R> {
             }
             self.replica.put_on_agenda();
         });
+    }
+
+    fn is_full(&self) -> bool {
+        self.room() < Room::ForAll
     }
 
     fn marks(&self, leading: &Leading<R>) -> Marks {

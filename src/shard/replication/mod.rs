@@ -139,7 +139,7 @@ impl<R: Runtime> Shard<R> {
             leader.deleted_below = partition.log.start_offset();
             replica.role.replace(Role::Leading(Leading::new(leader)));
         }
-        self.update_leader(partition, state, &image);
+        self.update_leader(partition, topic, state, &image);
         self.review_standing(partition, state);
         self.conclude_inquiry(partition);
         if topic.is_internal() {

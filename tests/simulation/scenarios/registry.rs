@@ -9,10 +9,11 @@ use std::time::Duration;
 use corelog::config::{BrokerConfig, Settings};
 use corelog::ids::{BrokerId, ClusterId, ControllerEpoch, Incarnation, MetadataVersion, TopicId};
 use corelog::metadata::zookeeper::{Charter, EnrolError, Mandate, Registry, Write, is_transient};
-use corelog::metadata::{Broker, Change, ClusterImage, Endpoint, Standing, StoreError, Tombstone};
+use corelog::metadata::{Broker, Change, ClusterImage, StoreError, Tombstone};
 use corelog::peer::Secret;
 use futures_util::future::{join, join_all};
 
+use crate::common::broker;
 use crate::machine::zookeeper::{Ensemble, Fate};
 use crate::machine::{World, simulate};
 
@@ -39,19 +40,6 @@ fn scene(seeds: u64, test: impl AsyncFn(&Scene) + Copy + 'static) {
             scene.found(&scene.empty).await;
             test(&scene).await;
         });
-    }
-}
-
-fn broker(id: i32) -> Broker {
-    Broker {
-        id: BrokerId(id),
-        incarnation: Incarnation(1),
-        rack: None,
-        endpoints: Vec::new(),
-        peer_endpoint: Endpoint::default(),
-        shards: 1,
-        directories: Vec::new(),
-        standing: Standing::Live,
     }
 }
 

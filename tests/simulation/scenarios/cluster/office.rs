@@ -76,14 +76,13 @@ async fn subscribe_again(fixture: &Fixture, missed: u64) -> Channel<Machine> {
     let shard = cluster.broker(other).shards().unwrap()[0].clone();
     let registry = registry(&fixture.world, &cluster.zookeeper);
     let charter = registry.charter().await.unwrap().unwrap();
-    let epoch = registry.reign().await.unwrap().epoch;
 
     let me = Credentials { cluster: charter.id, secret: charter.secret, run: shard.run() };
     let host = &cluster.broker(controller).host;
     let dial = peer::dial(&shard.runtime, &me, controller, host, PORT, Purpose::Control);
     let channel = dial.await.unwrap();
     let version = MetadataVersion(cluster.image().version.0 - missed);
-    channel.send(Message::Subscribe { epoch, version });
+    channel.send(Message::Subscribe { version });
     channel.flush().await.unwrap();
     channel
 }
