@@ -67,7 +67,14 @@ pub async fn ready<R: Runtime>(first: &Shard<R>) {
 /// served afterwards.
 pub async fn stop<R: Runtime>(first: &Rc<Shard<R>>) -> io::Result<()> {
     first.stop_control().await;
-    first.call_all(async |shard| shard.stop().await).await.into_iter().collect()
+    let stopped = first.call_all(async |shard| shard.stop().await).await;
+    stopped.into_iter().collect::<io::Result<()>>()?;
+    if !first.call_all(async |shard| shard.awaits_a_witness()).await.contains(&true) {
+        for root in &first.config.log_dirs {
+            DataDirectory::forget_crash(&first.runtime, root).await?;
+        }
+    }
+    Ok(())
 }
 
 /// Returns what the controller is to be told.

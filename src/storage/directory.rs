@@ -19,9 +19,11 @@ use super::label::Label;
 use super::layout::{self, DELETED_SUFFIX, PARTITION_METADATA};
 use super::space::Fullness;
 use crate::ids::{PartitionId, ShardId, TopicId};
-use crate::runtime::{DirectoryEntry, Runtime};
+use crate::runtime::{DirectoryEntry, Flush, Runtime};
 
 const JOURNAL: &str = "journal";
+/// An empty file in a run's directory, by which an earlier run's crash outlasts that run.
+const CRASHED: &str = "crashed";
 pub(super) const SET_ASIDE: &str = "set-aside";
 /// Within that, for the logs that are being refilled from another replica.
 const DAMAGED: &str = "damaged";
@@ -78,7 +80,18 @@ impl Run {
         let run = Self::new(&journal, previous.map_or(1, |run| run.number + 1), shards);
         runtime.create_directory(&run.path).await?;
         runtime.flush_directory(&journal).await?;
+        if Self::has_crashed(runtime, previous).await? {
+            runtime.write_file(&run.path.join(CRASHED), 0, Vec::new(), Flush::Yes).await?;
+            runtime.flush_directory(&run.path).await?;
+        }
         Ok(run)
+    }
+
+    /// Whether it has left journal files, which a clean stop removes, or has inherited a crash.
+    async fn has_crashed(runtime: &impl Runtime, run: Option<&Self>) -> io::Result<bool> {
+        let Some(run) = run else { return Ok(false) };
+        let files = runtime.list_directory(&run.path).await?;
+        Ok(files.iter().any(|file| file.name == CRASHED || file.name.ends_with(journal::SUFFIX)))
     }
 
     pub fn checkpoint(&self, shard: ShardId) -> PathBuf {
@@ -109,7 +122,7 @@ pub trait Catalog {
 
 pub struct DataDirectory {
     pub root: PathBuf,
-    /// The last run has left journal files, which a clean stop removes.
+    /// A run has crashed, and no later one has called [`Self::forget_crash`].
     pub has_crashed: bool,
     pub(super) fullness: Fullness,
     pub(super) previous_run: Option<Run>,
@@ -143,11 +156,7 @@ impl DataDirectory {
         })
         .await?;
 
-        let mut has_crashed = false;
-        if let Some(run) = &previous_run {
-            let files = runtime.list_directory(&run.path).await?;
-            has_crashed = files.iter().any(|file| file.name.ends_with(journal::SUFFIX));
-        }
+        let has_crashed = Run::has_crashed(runtime, previous_run.as_ref()).await?;
         let run = Run::begin(runtime, root, previous_run.as_ref(), shards).await?;
         Ok(Self {
             root: root.to_owned(),
@@ -177,6 +186,12 @@ impl DataDirectory {
         }
         runtime.flush_directory(&self.root.join(JOURNAL)).await?;
         runtime.remove(&obsolete).await
+    }
+
+    /// For a clean stop at which no log can lack a write for an earlier crash any longer.
+    pub async fn forget_crash(runtime: &impl Runtime, root: &Path) -> io::Result<()> {
+        let Some(run) = Run::last(runtime, root).await? else { return Ok(()) };
+        runtime.remove(&run.path.join(CRASHED)).await
     }
 }
 

@@ -147,6 +147,11 @@ impl<R: Runtime> Shard<R> {
         }
     }
 
+    /// Whether a crash may have cost some replica its last write, and nobody has vouched for it yet.
+    pub fn awaits_a_witness(&self) -> bool {
+        self.partitions.borrow().values().any(|it| it.replica.trust.get() == Trust::Crashed)
+    }
+
     pub fn replicas(&self) -> Vec<ReplicaStatus> {
         let status = |partition: &Rc<Partition<R>>| ReplicaStatus {
             id: partition.log.id(),

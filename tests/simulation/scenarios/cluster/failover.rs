@@ -270,6 +270,39 @@ fn a_leader_whose_last_write_was_damaged_in_a_power_cut_does_not_take_it_from_th
 }
 
 #[test]
+fn a_crash_is_remembered_through_clean_stops_until_another_replica_has_vouched() {
+    with_three(&[], async |fixture| {
+        let [leader, laggard, _] = fixture.roles();
+        fixture.lose(laggard).await;
+        cut_power_and_damage_last_write(fixture, leader).await;
+        for _ in 0..2 {
+            fixture.start(leader).await;
+            fixture.idle(10).await;
+            fixture.broker(leader).stop().await.unwrap();
+        }
+        // A leader that went on would now commit with the laggard, and end the third one's claim.
+        fixture.start(leader).await;
+        fixture.start(laggard).await;
+        fixture.idle(10).await;
+        fixture.finish().await;
+
+        // The stop that followed counts as clean, so one broker serves reads by itself.
+        fixture.cluster.start_all().await;
+        fixture.cluster.until_whole().await;
+        for id in fixture.roles() {
+            fixture.broker(id).stop().await.unwrap();
+            if fixture.state().in_sync.len() == 1 {
+                break;
+            }
+        }
+        let last = fixture.state().leader;
+        fixture.broker(last).stop().await.unwrap();
+        fixture.start(last).await;
+        fixture.audit().await;
+    });
+}
+
+#[test]
 fn a_laggard_cannot_vouch_for_a_leader_whose_last_write_was_damaged() {
     with_three(&[], async |fixture| {
         let [leader, laggard, complete] = fixture.roles();
