@@ -60,10 +60,13 @@ pub fn mutate(frame: &mut Vec<u8>, rng: &mut Rng) {
     match payload.first() {
         Some(b'[') if rng.u8(..8) > 0 => mutation::json(&mut payload, rng),
         Some(0) if rng.u8(..3) == 0 => {
-            let length = payload.len();
+            let (length, stamps) = (payload.len(), peer::stamps_checksum([&payload]));
             batch::mutate(&mut payload, rng);
             payload.resize(length, 0);
             batch::repair(&mut payload);
+            if let Some(at) = frame.windows(4).position(|it| it == stamps.to_le_bytes()) {
+                overwrite(frame, at, &peer::stamps_checksum([&payload]).to_le_bytes());
+            }
         }
         _ => mutation::aligned(frame.get_mut(HEADER_BYTES..).unwrap_or_default(), rng),
     }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::frame::Opened;
+use super::frame::{Opened, stamps_checksum};
 use super::{Copied, Lead, Message, PeerError, Progress, Stance, wire};
 use crate::ids::{
     ControllerEpoch, LeaderEpoch, MetadataVersion, Offset, PartitionId, ProducerId, TopicId,
@@ -104,7 +104,12 @@ fn copies(table: wire::Copies<'_>, mut payload: Bytes) -> Result<Vec<Copied>, Pe
             batches: (length > 0).then(|| payload.split_to(length)).into_iter().collect(),
         }
     };
-    Ok(entries.iter().map(copied).collect())
+    let copies: Vec<_> = entries.iter().map(copied).collect();
+    let parts = copies.iter().flat_map(|it| &it.batches);
+    if table.stamps_checksum().is_some_and(|sent| sent != stamps_checksum(parts)) {
+        return Err(PeerError::damaged("a record batch has another offset or epoch than was sent"));
+    }
+    Ok(copies)
 }
 
 fn progress(entry: &wire::Reached) -> Progress {

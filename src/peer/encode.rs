@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
-use super::frame::{Payload, seal};
+use super::frame::{Payload, seal, stamps_checksum};
 use super::{Copied, Lead, Message, Progress, Stance, wire};
 use crate::ids::{LeaderEpoch, PartitionId};
 use crate::transport::Frame;
@@ -54,7 +54,9 @@ pub fn encode(builder: &mut Builder, message: Message) -> Frame {
         }
         Message::Copy(entries) => {
             let partitions = Some(builder.create_vector_from_iter(entries.iter().map(copied)));
-            let table = wire::Copies::create(builder, &wire::CopiesArgs { partitions });
+            let stamps_checksum = Some(stamps_checksum(entries.iter().flat_map(|it| &it.batches)));
+            let table =
+                wire::Copies::create(builder, &wire::CopiesArgs { partitions, stamps_checksum });
             let mut batches = entries.into_iter().flat_map(|entry| entry.batches);
             wrap(builder, Kind::Copies, table, Payload::Batches(&mut batches))
         }

@@ -4,6 +4,7 @@ use bytes::{Buf, BufMut, Bytes};
 use smallvec::smallvec;
 
 use super::PeerError;
+use crate::record::batches;
 use crate::transport::{Frame, PREFIX_BYTES};
 
 /// Begins a greeting. A Kafka request has its API's key here, which is never negative.
@@ -53,6 +54,18 @@ fn checksum(flatbuffer: &[u8], payload: &[u8]) -> u32 {
     hasher.update(&(flatbuffer.len() as u32).to_be_bytes());
     hasher.update(flatbuffer);
     hasher.update(payload);
+    hasher.finalize()
+}
+
+/// Covers what the batches' own checksums do not. Each part holds whole batches.
+pub fn stamps_checksum(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    for part in parts {
+        for header in batches(part.as_ref()).map(|batch| batch.header()) {
+            hasher.update(&header.base_offset().0.to_be_bytes());
+            hasher.update(&header.leader_epoch().0.to_be_bytes());
+        }
+    }
     hasher.finalize()
 }
 

@@ -104,8 +104,8 @@ pub struct Copied {
     pub log_start: Offset,
     pub deleted_below: Offset,
     pub origin: Origin,
-    /// Sent in any number of parts, and received as one or none. No checksum of the frame covers
-    /// them: the receiver must check their own.
+    /// Sent in any number of parts, each of whole batches, and received as one or none. The frame
+    /// vouches only for their offsets and epochs: the receiver must check their own checksums.
     pub batches: SmallVec<[Bytes; 1]>,
 }
 

@@ -20,7 +20,7 @@ pub use channel::{Channel, DetachedChannel};
 pub use decode::decode;
 pub use encode::encode;
 pub use error::PeerError;
-pub use frame::is_hello;
+pub use frame::{is_hello, stamps_checksum};
 pub use greeting::{Credentials, Purpose};
 pub use handshake::{MAX_GREETING_BYTES, answer, dial};
 pub use message::{Copied, Lead, Message, Progress, Stance};

@@ -2787,6 +2787,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Copies<'a> {
 
 impl<'a> Copies<'a> {
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STAMPS_CHECKSUM: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2798,6 +2799,7 @@ impl<'a> Copies<'a> {
     args: &'args CopiesArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Copies<'bldr>> {
     let mut builder = CopiesBuilder::new(_fbb);
+    if let Some(x) = args.stamps_checksum { builder.add_stamps_checksum(x); }
     if let Some(x) = args.partitions { builder.add_partitions(x); }
     builder.finish()
   }
@@ -2810,6 +2812,13 @@ impl<'a> Copies<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Copied>>>(Copies::VT_PARTITIONS, None).unwrap()}
   }
+  #[inline]
+  pub fn stamps_checksum(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Copies::VT_STAMPS_CHECKSUM, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Copies<'_> {
@@ -2819,18 +2828,21 @@ impl ::flatbuffers::Verifiable for Copies<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Copied>>>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<u32>("stamps_checksum", Self::VT_STAMPS_CHECKSUM, false)?
      .finish();
     Ok(())
   }
 }
 pub struct CopiesArgs<'a> {
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Copied>>>,
+    pub stamps_checksum: Option<u32>,
 }
 impl<'a> Default for CopiesArgs<'a> {
   #[inline]
   fn default() -> Self {
     CopiesArgs {
       partitions: None, // required field
+      stamps_checksum: None,
     }
   }
 }
@@ -2843,6 +2855,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CopiesBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Copied>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Copies::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn add_stamps_checksum(&mut self, stamps_checksum: u32) {
+    self.fbb_.push_slot_always::<u32>(Copies::VT_STAMPS_CHECKSUM, stamps_checksum);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CopiesBuilder<'a, 'b, A> {
@@ -2864,6 +2880,7 @@ impl ::core::fmt::Debug for Copies<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Copies");
       ds.field("partitions", &self.partitions());
+      ds.field("stamps_checksum", &self.stamps_checksum());
       ds.finish()
   }
 }

@@ -27,6 +27,7 @@ pub struct Network {
     cuts: RefCell<BTreeSet<(String, String)>>,
     /// Added to the way of all that a host sends or receives.
     delays: RefCell<BTreeMap<String, Duration>>,
+    noise: RefCell<Option<(String, Noise)>>,
     ends: RefCell<Vec<Weak<End>>>,
     changed: Notify,
 }
@@ -40,6 +41,7 @@ struct Host {
 }
 
 type Listener = Rc<dyn Fn(Socket)>;
+type Noise = Box<dyn Fn(&mut [u8]) -> bool>;
 
 /// Where a connection meets a host. The host's process has the counterpart of `socket`.
 struct End {
@@ -79,6 +81,15 @@ impl Network {
     /// Lasts until [`Network::heal`].
     pub fn delay(&self, host: &str, delay: Duration) {
         self.delays.borrow_mut().insert(host.into(), delay);
+    }
+
+    /// Lets `noise` change the bytes on their way to a host, until it says that it has.
+    pub fn garble(&self, to: &str, noise: impl Fn(&mut [u8]) -> bool + 'static) {
+        self.noise.replace(Some((to.into(), Box::new(noise))));
+    }
+
+    pub fn is_garbling(&self) -> bool {
+        self.noise.borrow().is_some()
     }
 
     pub fn heal(&self) {
@@ -180,6 +191,10 @@ impl World {
                 Err(_) => return to.socket.reset(),
                 Ok(_) => {}
             }
+            self.network
+                .noise
+                .borrow_mut()
+                .take_if(|(host, noise)| *host == to.host && noise(&mut bytes));
             while !bytes.is_empty() {
                 match poll_fn(|cx| to.socket.poll_write(cx, &[IoSlice::new(&bytes)])).await {
                     Ok(count) => bytes.advance(count),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use corelog::ids::BrokerId;
 use corelog::metadata::{PartitionState, Standing};
+use corelog::shard::ReplicaStatus;
 
 use crate::broker::Broker;
 use crate::client::{Client, Outcome};
@@ -67,6 +68,11 @@ impl Fixture {
 
     pub fn broker(&self, id: BrokerId) -> Rc<Broker> {
         self.cluster.broker(id).clone()
+    }
+
+    pub fn status(&self, id: BrokerId) -> ReplicaStatus {
+        let shards = self.broker(id).shards().unwrap();
+        shards.iter().flat_map(|it| it.replicas()).find(|it| it.id == self.ledger.id).unwrap()
     }
 
     /// The leader, and then the two followers.

@@ -11,4 +11,5 @@ mod office;
 mod producers;
 mod random;
 mod repair;
+mod stamps;
 mod tombstones;

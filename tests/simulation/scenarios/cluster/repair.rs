@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use corelog::ids::BrokerId;
 use corelog::record::batches;
 use corelog::runtime::BLOCK_BYTES;
-use corelog::shard::ReplicaStatus;
 use corelog::storage::layout::{LOG, PARTITION_METADATA};
 
 use super::fixture::{Fixture, Settings, new_producer, with_three};
@@ -41,11 +40,6 @@ fn damage(fixture: &Fixture, broker: BrokerId, from_end: usize) {
     }
     let (file, position) = &places[places.len() - 1 - from_end];
     disk.flip_byte(file, *position);
-}
-
-fn status(fixture: &Fixture, broker: BrokerId) -> ReplicaStatus {
-    let shards = fixture.broker(broker).shards().unwrap();
-    shards.iter().flat_map(|it| it.replicas()).find(|it| it.id == fixture.ledger.id).unwrap()
 }
 
 async fn until_repairs(fixture: &Fixture, count: usize) {
@@ -167,7 +161,7 @@ fn a_leader_hands_over_if_a_follower_needs_what_only_it_had() {
     with_three(&[], async |fixture| {
         fixture.idle(3).await;
         let (before, [leader, second, third]) = (fixture.state(), fixture.roles());
-        let committed = status(fixture, leader).flushed;
+        let committed = fixture.status(leader).flushed;
         // The power of both followers fails before they have the batch.
         [second, third].into_iter().for_each(|id| fixture.broker(id).freeze());
         fixture.producer.add(100);
@@ -202,7 +196,7 @@ fn a_deposed_leader_mends_what_is_to_stay_before_it_cuts_the_rest() {
         fixture.write(3).await;
         fixture.idle(3).await;
         let log = segments::log(&fixture.cluster, deposed, fixture.ledger.id);
-        let committed = status(fixture, deposed).watermark;
+        let committed = fixture.status(deposed).watermark;
         let to_be_cut = batches(&log).filter(|it| it.header().base_offset() >= committed).count();
         assert!(to_be_cut > 0);
         damage(fixture, deposed, to_be_cut);
