@@ -8,13 +8,15 @@ use super::journal::Entry;
 use super::log::Log;
 use super::summary::Summary;
 use crate::ids::Offset;
-use crate::record::batches;
+use crate::record::{BatchHeader, batches};
 
 pub struct Recovering {
     pub log: Rc<Log>,
     /// What a damaged log keeps for the next start.
     pub checkpointed: Summary,
     pub known_flushed: Offset,
+    /// Whether the journal is to vouch for the epochs that the segments have beyond the checkpoint.
+    pub checks_epochs: bool,
     pub damage: Option<String>,
     /// The last segment holds something, or something else, than the checkpoint says.
     pub unsettled: bool,
@@ -26,7 +28,15 @@ impl Recovering {
     pub fn new(log: Rc<Log>) -> Self {
         let checkpointed = log.state.borrow().summary.clone();
         let known_flushed = checkpointed.end;
-        Self { log, checkpointed, known_flushed, damage: None, unsettled: false, unapplied: vec![] }
+        Self {
+            log,
+            checkpointed,
+            known_flushed,
+            checks_epochs: false,
+            damage: None,
+            unsettled: false,
+            unapplied: vec![],
+        }
     }
 
     /// Without a checkpoint, the journal's latest generation is the one that counts.
@@ -42,6 +52,15 @@ impl Recovering {
         }
         for batch in batches(entry.batches) {
             let (header, end) = (batch.header(), state.summary.end);
+            if self.checks_epochs
+                && header.next_offset() > self.checkpointed.end
+                && contradicts(header, &state.summary)
+            {
+                let (path, base) = (self.log.directory.display(), header.base_offset());
+                self.damage.get_or_insert_with(|| {
+                    format!("{path}: a batch at or before offset {base} has a wrong leader epoch")
+                });
+            }
             // Where the log is known to have had batches, a gap is a loss.
             let follows = state.summary.admits(header)
                 && (header.base_offset() <= end || self.known_flushed <= end);
@@ -52,5 +71,13 @@ impl Recovering {
             }
         }
         self.known_flushed = self.known_flushed.max(entry.end);
+    }
+}
+
+/// Whether a batch from the journal, whose checksum covers its epoch, shows one of the log's wrong.
+fn contradicts(batch: &BatchHeader, log: &Summary) -> bool {
+    match batch.next_offset() <= log.end {
+        true => !log.confirms_epoch(batch),
+        false => Some(batch.leader_epoch()) < log.last_epoch(),
     }
 }

@@ -193,6 +193,7 @@ impl<R: Runtime> Store<R> {
         let may_cut = summary.damaged_below.is_none() && flushes_known;
         summary.damaged_below.take_if(|_| recourse.is_none());
 
+        let checks_epochs = flushes_known && latest_epoch(&summary, recourse).is_some();
         let damage = match missing_data(&log, &summary, &files) {
             None => self.scan_new_data(&log, &mut summary, &files, may_cut, recourse).await?,
             missing => missing,
@@ -218,6 +219,7 @@ impl<R: Runtime> Store<R> {
             log,
             checkpointed,
             known_flushed,
+            checks_epochs,
             damage,
             unsettled,
             unapplied: Vec::new(),
@@ -233,9 +235,7 @@ impl<R: Runtime> Store<R> {
         may_cut: bool,
         recourse: Option<&Recourse<'_>>,
     ) -> io::Result<Option<String>> {
-        // A checkpoint that knows of a later epoch shows that the controller's word is out of date.
-        let latest_epoch = recourse.and_then(|it| (it.latest_epoch)(log.id));
-        let latest_epoch = latest_epoch.filter(|&it| Some(it) >= summary.last_epoch());
+        let latest_epoch = latest_epoch(summary, recourse);
         let (config, now_ms) = (log.state.borrow().config, self.runtime.wall_clock_ms());
         let first = files.partition_point(|&(base, _)| base < summary.active().base);
         for (index, &(base, file_size)) in files.iter().enumerate().skip(first) {
@@ -257,23 +257,23 @@ impl<R: Runtime> Store<R> {
                 continue;
             }
             let file = self.segment_file(log, base, false).await?;
-            let mut is_from_the_future = false;
+            let mut has_wrong_epoch = false;
             let rest = scan_segment(&self.runtime, &*file, start, file_size, async |batch| {
                 let batch = batch.header();
                 let follows = if may_cut { summary.admits(batch) } else { summary.precedes(batch) };
-                // No checksum covers the epoch.
-                is_from_the_future = latest_epoch.is_some_and(|it| batch.leader_epoch() > it);
-                let is_in_order =
-                    latest_epoch.is_none() || Some(batch.leader_epoch()) >= summary.last_epoch();
+                // No checksum covers the epoch, but a torn write cannot change that alone. Of two
+                // that are out of order either may be the wrong one, so cutting here is no cure.
+                let epoch = batch.leader_epoch();
+                let goes_back = follows && Some(epoch) < summary.last_epoch();
+                has_wrong_epoch = latest_epoch.is_some_and(|it| epoch > it || goes_back);
                 let fits = follows
-                    && is_in_order
-                    && !is_from_the_future
+                    && !has_wrong_epoch
                     && summary.active().can_index(batch.last_offset(), batch.size());
                 Ok(fits.then(|| summary.push(batch, &config, now_ms)).is_some())
             })
             .await;
             let rest = match rest {
-                Ok(_) if is_from_the_future => return Ok(Some(ends_early(log, summary))),
+                Ok(_) if has_wrong_epoch => return Ok(Some(ends_early(log, summary))),
                 Ok(rest) => rest,
                 // The error may pass, but a claim that has been given up is gone.
                 Err(error) if recourse.is_some_and(|it| !it.covers_all) => return Err(error),
@@ -328,6 +328,12 @@ impl<R: Runtime> Store<R> {
         log.set_status(Status::Damaged);
         Ok(())
     }
+}
+
+/// The bound on a log's epochs in a cluster. A checkpoint that knows of a later epoch shows that the
+/// controller's word is out of date.
+fn latest_epoch(checkpointed: &Summary, recourse: Option<&Recourse<'_>>) -> Option<LeaderEpoch> {
+    (recourse?.latest_epoch)(checkpointed.id).filter(|&it| Some(it) >= checkpointed.last_epoch())
 }
 
 pub(super) fn segment_files(listing: &[DirectoryEntry]) -> SegmentFiles {
