@@ -286,18 +286,14 @@ fn a_crash_is_remembered_through_clean_stops_until_another_replica_has_vouched()
         fixture.idle(10).await;
         fixture.finish().await;
 
-        // The stop that followed counts as clean, so one broker serves reads by itself.
+        // Now that it has been vouched for, a clean restart lets it serve reads by itself.
         fixture.cluster.start_all().await;
         fixture.cluster.until_whole().await;
-        for id in fixture.roles() {
-            fixture.broker(id).stop().await.unwrap();
-            if fixture.state().in_sync.len() == 1 {
-                break;
-            }
+        for id in fixture.cluster.ids().into_iter().filter(|&id| id != leader) {
+            fixture.lose(id).await;
         }
-        let last = fixture.state().leader;
-        fixture.broker(last).stop().await.unwrap();
-        fixture.start(last).await;
+        fixture.broker(leader).stop().await.unwrap();
+        fixture.start(leader).await;
         fixture.audit().await;
     });
 }
