@@ -58,6 +58,9 @@ def bars(figure: Figure, part: Part, unit: str | None, caption: str) -> None:
 
 
 def lines(axes: Axes, points: dict[str, list[tuple[float, float]]], x: str, y: str) -> None:
+    if not any(points.values()):
+        axes.set_axis_off()
+        return
     for system, pairs in points.items():
         if pairs:
             xs, ys = zip(*sorted(pairs), strict=True)
@@ -72,7 +75,8 @@ def lines(axes: Axes, points: dict[str, list[tuple[float, float]]], x: str, y: s
 
 
 def legend(figure: Figure) -> None:
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    drawn = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    figure.legend(handles=list(drawn.values()), loc="outside upper center", ncols=3)
 
 
 def latency(figure: Figure, part: Part) -> None:

@@ -35,6 +35,21 @@ SETTINGS = {
     "broker.session.timeout.ms": 86_400_000,
 } | dict([PROMPT_CLEANER.split("=")])
 
+# Seconds of each load, 40 in all.
+WARM_UP: dict[str, dict[str, float]] = {
+    KAFKA: {
+        "bulk": 3,
+        "keyed": 6,
+        "tiny": 4,
+        "lone": 3,
+        "bulk --mode=end-to-end": 3,
+        "keyed --mode=end-to-end": 3,
+        "lone --mode=end-to-end --group": 2,
+        **{f"bulk --mode=end-to-end --compressible --codec={it}": 1.5 for it in CODECS[1:]},
+    },
+    FLUSHING: {"bulk": 2, "keyed": 4, "tiny": 2, "lone": 2},
+}
+
 
 class KafkaTarget(Target):
     def __init__(self, system: str, brokers: Brokers, directories: list[Path]) -> None:
@@ -71,13 +86,8 @@ class Kafka:
 
     def warm_up(self) -> None:
         """Gives the JIT 40 s of load for each broker."""
-        end_to_end = "--mode=end-to-end"
-        common = {"bulk": 2.0, "keyed": 4, "tiny": 2, "lone": 2}
-        more = {f"bulk {end_to_end}": 3, f"keyed {end_to_end}": 3, "keyed": 5, "tiny": 3}
-        more |= {f"lone {end_to_end} --group": 2, "bulk": 3}
-        codecs = {f"bulk {end_to_end} --compressible --codec={it}": 1.5 for it in CODECS[1:]}
         for _ in self.servers:
-            for system, loads in {KAFKA: common | more | codecs, FLUSHING: common}.items():
+            for system, loads in WARM_UP.items():
                 with self.thawed(system) as target:
                     target.create("warm", 48)
                     for load, seconds in loads.items():

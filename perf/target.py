@@ -116,6 +116,10 @@ class Target(ABC):
         self.create(topic, 16, *settings)
         return int(self.report(topic, "--workload=bulk", f"--records={mib << 10}")["total_records"])
 
+    def write_to_all(self, topic: str, partitions: int) -> None:
+        # One connection goes round all the partitions of its broker.
+        self.report(topic, "--workload=keyed", "--connections=1", f"--records={3 * partitions}")
+
     def acknowledge_one(self, topic: str) -> None:
         self.brokers.run("produce", f"--topic={topic}", "--retry-backoff-ms=5")
 

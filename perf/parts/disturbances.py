@@ -99,7 +99,7 @@ def many_groups(lab: Lab, target: Target) -> Rows:
     mib = lab.size(1000)
     records = target.fill("shared", mib)
     read = partial(target.report, "shared", "--workload=cold-read", "--group", "--consumers=1")
-    for count in (1, 10):
+    for count, who in {1: "one group", 10: "ten groups"}.items():
         target.make_cold()
         began, cpu = time.monotonic(), target.brokers.cpu_seconds()
         with ThreadPoolExecutor(count) as threads:
@@ -107,7 +107,7 @@ def many_groups(lab: Lab, target: Target) -> Rows:
                 reader.result()
         rate = count * mib / (time.monotonic() - began)
         cpu_us = (target.brokers.cpu_seconds() - cpu) * 1e6 / (count * records)
-        yield f"the same data read by {count} group(s)", {MIB_S: rate, BROKER_CPU: cpu_us}
+        yield f"the same data read by {who}", {MIB_S: rate, BROKER_CPU: cpu_us}
 
 
 def cores_row(load: str, cores: int) -> str:
@@ -118,8 +118,8 @@ def disturbances(lab: Lab) -> None:
     compare = partial(lab.compare, systems=BOTH_MAKES, settings=[PROMPT_CLEANER])
     compare("quiet", partial(quiet, lab))
     works: dict[str, Callable[[Target], Callable[[], Sample]]] = {
-        "that retention": partial(expirable, lab),
-        "that compaction": partial(compactable, lab, mib=lab.size(500)),
+        "retention, until done": partial(expirable, lab),
+        "compaction, until done": partial(compactable, lab, mib=lab.size(500)),
         DRAINS[0]: partial(backlog, lab),
     }
     for when, (row, prepare) in zip(DISTURBANCES, works.items(), strict=True):

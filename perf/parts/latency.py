@@ -3,7 +3,7 @@
 from functools import partial
 
 from lab import Lab, Rows
-from parts.throughput import PARTITIONS, bounded
+from parts.throughput import PARTITIONS, bounded, prepare
 from results import CORELOG, FLUSHING, KAFKA, OFFERED, P99, RECORDS_S, TITLES
 from target import Target
 
@@ -17,8 +17,7 @@ def latency_row(load: str, share: float, system: str) -> str:
 
 def curve(lab: Lab, load: str, highest: dict[str, float], target: Target) -> Rows:
     flags = [f"--workload={load}", "--mode=end-to-end", bounded(target), *lab.timed()]
-    partitions = lab.size(PARTITIONS[load])
-    target.create(load, partitions)
+    prepare(lab, load, PARTITIONS[load], target)
     if not (reached := target.report(load, *flags)["records_per_s"]):
         raise RuntimeError("no record reached a consumer in time; is the machine busy?")
     highest[target.system] = reached
@@ -28,7 +27,7 @@ def curve(lab: Lab, load: str, highest: dict[str, float], target: Target) -> Row
         for share in SHARES:
             if target.stored_mib(load) > 5000:
                 target.clear()
-                target.create(load, partitions)
+                prepare(lab, load, PARTITIONS[load], target)
             rate = round(share * highest[system])
             p99 = target.bench(P99, load, *flags, f"--rate={rate}")[P99]
             yield latency_row(load, share, system), {P99: p99, OFFERED: rate}

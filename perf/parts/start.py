@@ -22,11 +22,6 @@ def restart(target: OneCorelog, topic: str) -> Sample:
     return {"ms": 1000 * (time.monotonic() - began)}
 
 
-def write_to_all(target: Target, topic: str, partitions: int) -> None:
-    # One connection goes round all the partitions.
-    target.report(topic, "--workload=keyed", "--connections=1", f"--records={10 * partitions}")
-
-
 def idle(lab: Lab, case: str, target: Target, settling_s: float = 1) -> Rows:
     time.sleep(lab.seconds(settling_s))
     before = target.brokers.cpu_seconds()
@@ -52,11 +47,11 @@ def empty_kafka(lab: Lab, kafka: Kafka) -> Rows:
 def crowded(lab: Lab, target: OneCorelog) -> Rows:
     case, partitions = f"{MANY:,} partitions", lab.size(MANY)
     target.create("wide", partitions)
-    write_to_all(target, "wide", partitions)
+    target.write_to_all("wide", partitions)
     yield f"start after kill -9, {case} that are new", restart(target, "wide")
     # So each has its files, and then records that are only in the journal.
     target.make_cold()
-    write_to_all(target, "wide", partitions)
+    target.write_to_all("wide", partitions)
     yield f"start after kill -9, {case}", restart(target, "wide")
     # The checkpoint that follows a write is not idleness.
     yield from idle(lab, case, target, 15)

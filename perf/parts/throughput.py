@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from lab import BROKERS, Lab, Rows
+from lab import BOTH_MAKES, BROKERS, Lab, Rows
 from parts import machine
 from results import CORELOG, MIB_S, P50, RECORDS_S
 from target import Target, seconds_of
@@ -19,10 +19,19 @@ def bounded(target: Target) -> str:
     return f"--records={MOST_RECORDS // len(target.directories)}"
 
 
+def prepare(lab: Lab, name: str, partitions: int, target: Target) -> None:
+    """Creates the topic of a workload, under its name."""
+    count = partitions if partitions <= 300 else lab.size(partitions)
+    target.create(name, count)
+    if name == "keyed":
+        # A partition's first write is slow, and a slow broker's warm-up would not reach them all.
+        target.write_to_all(name, count)
+
+
 def workload(
     lab: Lab, name: str, partitions: int, row: str, target: Target, warmup: float = 1
 ) -> Rows:
-    target.create(name, partitions if partitions <= 300 else lab.size(partitions))
+    prepare(lab, name, partitions, target)
     flags = [f"--workload={name}", bounded(target), *lab.timed(warmup=warmup)]
     yield row, target.bench(UNITS[name], name, *flags)
 
@@ -73,4 +82,6 @@ def partitions(lab: Lab) -> None:
     for count in PARTITION_COUNTS:
         # Either make creates some of a partition's files only once it has records.
         row, warmup = partitions_row(count), 1 + count / 2500
-        lab.compare(row, partial(workload, lab, "keyed", count, row, warmup=warmup))
+        # Kafka takes minutes to create and delete the most, so it does that only once.
+        systems = BROKERS if count < max(PARTITION_COUNTS) else BOTH_MAKES
+        lab.compare(row, partial(workload, lab, "keyed", count, row, warmup=warmup), systems)

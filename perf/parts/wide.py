@@ -15,7 +15,7 @@ from kraft import PROMPT_CLEANER
 from lab import BOTH_MAKES, Lab, Rows
 from parts.clients import feed, kcat, kcat_reading, read
 from parts.disturbances import compactable
-from parts.start import restart, write_to_all
+from parts.start import restart
 from results import CORELOG, MIB_S, P50, RESIDENT
 from target import MIB, OneCorelog, Target, ThreeCorelogs, seconds_of, three_corelogs
 from text import write_lines
@@ -48,7 +48,7 @@ def topics(lab: Lab, count: int, target: Target) -> Rows:
     partitions = lab.size(count)
     seconds = seconds_of(partial(target.create, "wide", partitions))
     yield f"creating {count:,} partitions", {"ms": 1000 * seconds}
-    write_to_all(target, "wide", partitions)
+    target.write_to_all("wide", partitions)
     target.make_cold()
     yield f"deleting {count:,} written partitions", {"ms": 1000 * seconds_of(target.clear)}
 
@@ -105,8 +105,9 @@ def wide(lab: Lab) -> None:
     cluster = partial(three_corelogs, lab.binary, lab.directory)
     for megabytes in (100, 1000):
         compare("pipes", partial(pipes, lab, megabytes))
-    for count in (1000, 10_000):
-        compare("topics", partial(topics, lab, count))
+    compare("topics", partial(topics, lab, 1000))
+    # Kafka would take minutes.
+    lab.on_corelog("topics", partial(topics, lab, 10_000))
     for mib in (300, 3000):
         compare("lookups", partial(lookups, lab, mib))
     for mib in (100, 1000):
