@@ -65,13 +65,35 @@ impl Acceptor {
 
 pub struct TcpStream {
     // Declared before the socket, so that their polls are cancelled before it closes.
-    reading: RefCell<PollState>,
-    writing: RefCell<PollState>,
+    reading: RefCell<Wait>,
+    writing: RefCell<Wait>,
     /// A read or write came up short, so the next would fail. Waiting first saves that call.
     drained: Cell<bool>,
     full: Cell<bool>,
     socket: PollableFd<net::TcpStream>,
     permit: Option<OwnedSemaphorePermit>,
+}
+
+/// A wait for a socket. glommio keeps one more waker each time that it is polled, and a connection
+/// is polled for much else, so a long wait is begun anew now and then.
+#[derive(Default)]
+struct Wait {
+    state: PollState,
+    polls: u8,
+}
+
+impl Wait {
+    const MAX_POLLS: u8 = 64;
+
+    fn poll<T>(&mut self, mut poll: impl FnMut(&mut PollState) -> Poll<T>) -> Poll<T> {
+        let outcome = poll(&mut self.state);
+        self.polls = if outcome.is_ready() { 0 } else { self.polls + 1 };
+        if self.polls < Self::MAX_POLLS {
+            return outcome;
+        }
+        *self = Self::default();
+        poll(&mut self.state)
+    }
 }
 
 impl TcpStream {
@@ -92,7 +114,7 @@ impl Stream for TcpStream {
 
     fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.drained.get() {
-            ready!(self.socket.poll_readable(cx, &mut self.reading.borrow_mut()))?;
+            ready!(self.reading.borrow_mut().poll(|it| self.socket.poll_readable(cx, it)))?;
             self.drained.set(false);
         }
         Poll::Ready(Ok(()))
@@ -118,7 +140,7 @@ impl Stream for TcpStream {
     fn poll_write(&self, cx: &mut Context<'_>, parts: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         loop {
             if self.full.get() {
-                ready!(self.socket.poll_writable(cx, &mut self.writing.borrow_mut()))?;
+                ready!(self.writing.borrow_mut().poll(|it| self.socket.poll_writable(cx, it)))?;
                 self.full.set(false);
             }
             let socket = SockRef::from(self.socket.get_ref());
@@ -139,5 +161,51 @@ impl Stream for TcpStream {
 
     fn detach(self) -> Socket {
         Socket { socket: self.socket.into_inner(), permit: self.permit }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+    use std::io::Write;
+    use std::sync::mpsc;
+    use std::task::{Wake, Waker};
+    use std::time::Duration;
+
+    use super::*;
+    use crate::runtime::{Runtime, linux};
+
+    struct Counted;
+
+    #[allow(clippy::manual_noop_waker)]
+    impl Wake for Counted {
+        fn wake(self: Arc<Self>) {}
+    }
+
+    #[test]
+    fn a_wait_that_is_polled_often_keeps_few_wakers_and_still_ends() {
+        let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut far = net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let near = Socket::new(listener.accept().unwrap().0, None).unwrap();
+        let (report, outcome) = mpsc::channel();
+        linux::launch("test", rustix::thread::sched_getcpu(), async move |runtime| {
+            let (stream, mut buffer) = (runtime.attach(near), BytesMut::with_capacity(8));
+            let counted = Arc::new(Counted);
+            let waker = Waker::from(counted.clone());
+            for _ in 0..100 {
+                for _ in 0..100 {
+                    let _ = stream.poll_read(&mut Context::from_waker(&waker), &mut buffer);
+                }
+                runtime.sleep(Duration::ZERO).await;
+            }
+            let kept = Arc::strong_count(&counted);
+            far.write_all(b"late").unwrap();
+            poll_fn(|cx| stream.poll_read(cx, &mut buffer)).await.unwrap();
+            report.send((kept, buffer)).unwrap();
+        })
+        .unwrap();
+        let (kept, read) = outcome.recv_timeout(Duration::from_secs(60)).unwrap();
+        assert!(kept < 1000, "{kept} of 10,000 wakers are kept");
+        assert_eq!(read, &b"late"[..]);
     }
 }
