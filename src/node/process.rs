@@ -57,6 +57,12 @@ pub fn run(config: BrokerConfig, on_ready: impl Fn(&str)) -> anyhow::Result<()> 
     // Its threads would otherwise be pinned to a shard's core.
     let zookeeper = config.cluster.as_ref().map(zookeeper::connect).transpose()?;
 
+    if let Err(error) = linux::keep_resident_size_within(config.memory_limit_bytes) {
+        tracing::warn!(
+            "cannot watch /proc/self/statm: {error}; freed memory may exceed memory.limit.bytes"
+        );
+    }
+
     let config = Arc::new(config);
     let limits = Limits::new(&config, raise_descriptor_limit());
     let mut seats = Seat::<Linux>::all(&config, limits).into_iter().zip(&config.cpus).enumerate();

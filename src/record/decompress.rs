@@ -40,6 +40,10 @@ pub fn with_decompressed<T>(
     let mut scratch = SCRATCH.take();
     scratch.output.limit = limit;
     let result = scratch.decompress(codec, stored).map(read);
+    // A frame may ask for a huge window. That alone must not have the output grow anew each time.
+    if scratch.memory_bytes() > KEPT_BYTES {
+        scratch.zstd = None;
+    }
     if scratch.memory_bytes() <= KEPT_BYTES {
         SCRATCH.set(scratch);
     }

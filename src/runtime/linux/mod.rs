@@ -3,6 +3,7 @@
 mod dial;
 mod files;
 mod loans;
+mod residence;
 mod sockets;
 mod turns;
 
@@ -18,6 +19,7 @@ use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 pub use files::{Durability, probe_direct_io};
+pub use residence::keep_resident_size_within;
 pub use sockets::{Acceptor, Socket, TcpStream};
 
 use super::{Deadlines, Runtime, Sleep};
