@@ -10,6 +10,11 @@ use crate::ids::BrokerId;
 use crate::metadata::Change;
 use crate::refusal::Refusal;
 
+/// Twice what the values take if every setting has its longest number or word.
+const VALUES_BYTES: usize = 1 << 10;
+/// For the two lists of throttled replicas.
+const VALUES_BYTES_A_PARTITION: usize = 128;
+
 /// What has settings.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -49,6 +54,7 @@ impl Controller<'_> {
                 let mut overrides = topic.overrides.clone();
                 edit(Source::Topic, &mut overrides)?;
                 self.check_topic_settings(&name, &overrides)?;
+                check_size(&overrides, &topic.overrides, topic.partitions.len())?;
                 if overrides != topic.overrides {
                     self.decide(Change::ConfigureTopic { topic: topic.id, overrides });
                     self.settle_topic(topic.id);
@@ -56,10 +62,16 @@ impl Controller<'_> {
                 return Ok(());
             }
             Resource::Broker(id) => {
-                edit(Source::DynamicBroker, brokers.by_broker.entry(id).or_default())?;
+                let overrides = brokers.by_broker.entry(id).or_default();
+                let before = overrides.clone();
+                edit(Source::DynamicBroker, overrides)?;
+                check_size(overrides, &before, 0)?;
                 brokers.by_broker.retain(|_, overrides| !overrides.is_empty());
             }
-            Resource::AllBrokers => edit(Source::DynamicDefault, &mut brokers.for_all)?,
+            Resource::AllBrokers => {
+                edit(Source::DynamicDefault, &mut brokers.for_all)?;
+                check_size(&brokers.for_all, &self.image.broker_overrides().for_all, 0)?;
+            }
         }
         if brokers != *self.image.broker_overrides() {
             let (change, mut image) = (Change::ConfigureBrokers(brokers), self.image.clone());
@@ -82,6 +94,24 @@ impl Controller<'_> {
         config.check().map_err(invalid_config)?;
         check_offsets_topic(name, &config).map(|()| config)
     }
+}
+
+/// Every broker keeps all settings in memory. What is stored may stay as large as it is.
+pub(super) fn check_size(
+    overrides: &Overrides,
+    before: &Overrides,
+    partitions: usize,
+) -> Result<(), Refusal> {
+    let size = |overrides: &Overrides| overrides.values().map(String::len).sum::<usize>();
+    let (bytes, limit) = (size(overrides), VALUES_BYTES + partitions * VALUES_BYTES_A_PARTITION);
+    if bytes <= limit.max(size(before)) {
+        return Ok(());
+    }
+    let message = format!(
+        "The settings' values have {bytes} bytes together; the limit is {limit}. Shorten or delete \
+         the longest."
+    );
+    Err(Refusal::new(InvalidConfig, message))
 }
 
 fn invalid_config(error: ConfigError) -> Refusal {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::default_factor::DEFAULT_FACTOR;
 use super::partition::{Gains, Revision};
 use super::placement::{assign_slots, candidates, spread};
+use super::settings::check_size;
 use super::{Controller, TopicKey, TopicSummary};
 use crate::config::{Overrides, TopicConfig};
 use crate::ids::{LeaderEpoch, TopicId};
@@ -87,6 +88,7 @@ impl Controller<'_> {
             }
         };
         let config = self.check_topic_settings(&name, &overrides)?;
+        check_size(&overrides, &Overrides::new(), replicas.len())?;
         let reuses_name = self.image.name_was_deleted(&name);
         let definition = TopicDefinition {
             id: TopicId::generate(self.random),

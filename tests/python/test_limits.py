@@ -9,7 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import pytest
 
 from harness import CPUS, wait_until
+from test_admin import ALL_BROKERS, APPEND, SET, THIS_BROKER, edit
 from test_group_protocol import commit, committed, delete, form, heartbeat, join_request
+from test_topics import BROKER, TOPIC
 from wire import (
     CODECS,
     Connection,
@@ -107,6 +109,22 @@ def test_settings_that_do_not_fit_a_reply_are_refused(client, topic):
         )
         codes = [code for code, _ in itertools.groupby(it.error_code for it in reply.results)]
         assert (len(reply.results), codes) == (1000, [Error.NONE, Error.POLICY_VIOLATION])
+
+
+def test_the_values_of_settings_are_limited_by_partitions(client, topic):
+    throttled = "leader.replication.throttled.replicas"
+    replicas = ",".join(f"{index}:{broker}" for index in range(100) for broker in (1, 2, 3))
+    padded = " " * 2000 + "1"
+    for refusal, limit in [
+        (client.try_create("other", 1, {throttled: replicas}), 1152),
+        (edit(client, TOPIC, topic, (throttled, APPEND, replicas)), 1280),
+        (edit(client, TOPIC, topic, ("retention.ms", SET, padded)), 1280),
+        (edit(client, BROKER, THIS_BROKER, ("log.retention.ms", SET, padded)), 1024),
+        (edit(client, BROKER, ALL_BROKERS, ("log.retention.ms", SET, padded)), 1024),
+    ]:
+        assert refusal.error_code == Error.INVALID_CONFIG
+        assert f"the limit is {limit}." in refusal.error_message
+    client.create("other", 100, {throttled: replicas})
 
 
 def test_partitions_are_limited_by_memory(client):
