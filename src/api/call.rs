@@ -21,6 +21,9 @@ use crate::runtime::{Charge, Runtime};
 use crate::shard::Shard;
 use crate::transport::{Frame, PREFIX_BYTES};
 
+/// The last such fraction of the memory for replies is for clients that keep up with theirs.
+const PROMPT_READERS_SHARE: usize = 4;
+
 /// Why a connection is closed.
 #[derive(Debug)]
 pub struct Hangup(pub String);
@@ -50,15 +53,28 @@ pub struct Client<R: Runtime> {
     pub state: ClientState,
     /// Whether the oldest request waits for as long as the client likes.
     pub is_parked: Cell<bool>,
+    /// Whether its next request is not read, because of those in flight.
+    pub is_paused: Cell<bool>,
+    /// Whether its socket takes no more of its replies.
+    pub is_unread: Cell<bool>,
     session_charge: RefCell<Charge>,
 }
 
 impl<R: Runtime> Client<R> {
     pub fn new(shard: &Rc<Shard<R>>, peer: Option<SocketAddr>, state: ClientState) -> Rc<Self> {
-        let (is_parked, session_charge) = (Cell::new(false), shard.sessions.charge(0).into());
-        let client = Self { shard: shard.clone(), peer, state, is_parked, session_charge };
+        let (is_parked, is_paused, is_unread) = Default::default();
+        let (shard, session_charge) = (shard.clone(), shard.sessions.charge(0).into());
+        let client = Self { shard, peer, state, is_parked, is_paused, is_unread, session_charge };
         client.charge_for_session();
         Rc::new(client)
+    }
+
+    /// Waits until a reply of unknown size may be made. A client that asks faster than it reads
+    /// leaves a part of the memory to the others, or they would wait until all such were closed.
+    pub async fn room_for_reply(&self) {
+        let replies = &self.shard.replies;
+        let is_behind = || self.is_paused.get() || self.is_unread.get();
+        replies.room(|| if is_behind() { replies.limit() / PROMPT_READERS_SHARE } else { 0 }).await;
     }
 
     /// To be called when the fetch session that it keeps has changed.
@@ -116,9 +132,11 @@ impl<R: Runtime> Call<R> {
 
     /// A crowd that asks for large replies then delays other clients by one of them at a time.
     pub async fn take_turn<'a>(&self, queue: &'a Mutex<()>) -> MutexGuard<'a, ()> {
+        // Also beforehand, so that a client that is behind seldom waits while it has the turn.
+        self.client.room_for_reply().await;
         let turn = queue.lock().await;
         self.shard().runtime.yield_if_due().await;
-        self.shard().replies.room().await;
+        self.client.room_for_reply().await;
         turn
     }
 

@@ -140,8 +140,8 @@ impl<R: Runtime> Connection<'_, R> {
     /// Returns the shard to move to, once every reply has been sent.
     async fn serve(&self, reader: &mut FrameReader) -> Result<ShardId, End> {
         let outgoing = &self.outgoing;
-        let is_paused = Cell::new(false);
-        let mut reading = pin!(self.read_requests(reader, &is_paused));
+        let is_paused = &self.client.is_paused;
+        let mut reading = pin!(self.read_requests(reader));
         let (mut ending, mut stall_check) = (None, None);
         let mut idle_check = self.next_idle_check();
         poll_fn(|cx| {
@@ -175,12 +175,9 @@ impl<R: Runtime> Connection<'_, R> {
         .await
     }
 
-    async fn read_requests(
-        &self,
-        reader: &mut FrameReader,
-        is_paused: &Cell<bool>,
-    ) -> Result<ShardId, End> {
+    async fn read_requests(&self, reader: &mut FrameReader) -> Result<ShardId, End> {
         let (shard, outgoing) = (&self.client.shard, &self.outgoing);
+        let is_paused = &self.client.is_paused;
         let limit = shard.config.request_max_bytes.min(shard.limits.largest_bytes);
         let mut last_read = None;
         loop {

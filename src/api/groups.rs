@@ -32,7 +32,7 @@ impl<R: Runtime> Call<R> {
     ) -> Result<T, ResponseError> {
         let promise = asked.reply().await??;
         let reply = self.parked(promise).await;
-        self.shard().replies.room().await;
+        self.client.room_for_reply().await;
         reply.or(Err(NotCoordinator))
     }
 }

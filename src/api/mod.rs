@@ -81,7 +81,7 @@ macro_rules! apis {
                     body.allow(field_limit(&call, $max_fields));
                     let request = body.read(call.version)?;
                     if body.finish(charge) > MODEST_FIELDS {
-                        call.shard().replies.room().await;
+                        call.client.room_for_reply().await;
                     }
                     // Unboxed, the largest handler's state would be a part of every idle connection.
                     Box::pin($handler::handle(call, request)).await
@@ -170,7 +170,7 @@ async fn dispatch<R: Runtime>(
     };
     let key = ApiKey::try_from(number).map_err(|()| Hangup(format!("there is no API {number}")))?;
     if !MODEST_APIS.contains(&key) {
-        client.shard.replies.room().await;
+        client.room_for_reply().await;
     }
     let frame_bytes = frame.len();
     let mut decoder = Decoder::new(frame, MAX_HEADER_FIELDS);

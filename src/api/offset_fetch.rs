@@ -36,7 +36,7 @@ pub async fn handle<R: Runtime>(
     Ok(Reply::later(async move {
         let response = response.await;
         // Encoding copies each commit's metadata.
-        call.shard().replies.room().await;
+        call.client.room_for_reply().await;
         call.frame(&response)
     }))
 }

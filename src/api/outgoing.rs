@@ -43,6 +43,7 @@ impl<R: Runtime> Outgoing<R> {
     pub fn new(client: &Rc<Client<R>>) -> Self {
         let (pending, pending_bytes, writer) = Default::default();
         let unsent = client.shard.replies.charge(0).into();
+        client.shard.count_connections(1);
         Self { client: client.clone(), pending, pending_bytes, writer, unsent }
     }
 
@@ -71,9 +72,12 @@ impl<R: Runtime> Outgoing<R> {
     /// Whether the next request must wait for an earlier one's reply.
     pub fn is_full(&self) -> bool {
         let requests = &self.client.shard.requests;
+        // A large request that waits for room would never find it among deep pipelines.
+        let is_short =
+            requests.available() < requests.limit() / NEWCOMERS_SHARE || requests.is_contended();
         self.pending.borrow().len() >= MAX_PENDING_REQUESTS
             || self.pending_bytes.get() >= requests.limit() / CLIENT_SHARE
-            || (requests.available() < requests.limit() / NEWCOMERS_SHARE && !self.is_empty())
+            || (is_short && !self.is_empty())
     }
 
     /// Whether it holds memory that only the client's own doing can free.
@@ -119,6 +123,7 @@ impl<R: Runtime> Outgoing<R> {
             if writer.unsent_bytes() < before {
                 on_progress(before - writer.unsent_bytes());
             }
+            self.client.is_unread.set(sent.is_pending());
             ready!(sent)?;
             unsent.set(0);
             let mut pending = self.pending.borrow_mut();
@@ -147,5 +152,11 @@ impl<R: Runtime> Outgoing<R> {
             pending.pop_front();
         }
         outcome
+    }
+}
+
+impl<R: Runtime> Drop for Outgoing<R> {
+    fn drop(&mut self) {
+        self.client.shard.count_connections(-1);
     }
 }

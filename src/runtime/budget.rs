@@ -16,12 +16,14 @@ pub struct Budget {
     overdrafts: Cell<u8>,
     /// Each is woken by being dropped.
     waiters: RefCell<Vec<oneshot::Sender<()>>>,
+    /// Each waiter holds a copy, also from being woken until it has had its look.
+    waiting: Rc<()>,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Rc<Self> {
-        let (used, overdrafts, waiters) = Default::default();
-        Rc::new(Self { limit, used, overdrafts, waiters })
+        let (used, overdrafts, waiters, waiting) = Default::default();
+        Rc::new(Self { limit, used, overdrafts, waiters, waiting })
     }
 
     pub fn limit(&self) -> usize {
@@ -34,7 +36,7 @@ impl Budget {
 
     /// Whether somebody waits for room.
     pub fn is_contended(&self) -> bool {
-        self.waiters.borrow().iter().any(|waiter| !waiter.is_closed())
+        Rc::strong_count(&self.waiting) > 1
     }
 
     /// Waits until `bytes` fit, or half of the limit is free. Small charges overtake large ones,
@@ -46,9 +48,9 @@ impl Budget {
         self.charge(bytes)
     }
 
-    /// Waits until anything at all is free, for a use whose size is known only afterwards.
-    pub async fn room(&self) {
-        while self.available() == 0 {
+    /// Waits until more is free than is to be `spared`, for a use whose size is known only afterwards.
+    pub async fn room(&self, spared: impl Fn() -> usize) {
+        while self.available() <= spared() {
             self.next_release().await;
         }
     }
@@ -60,15 +62,22 @@ impl Budget {
     }
 
     async fn next_release(&self) {
+        let _waiting = self.waiting.clone();
         let (waiter, released) = oneshot::channel();
         self.waiters.borrow_mut().push(waiter);
         let _ = released.await;
     }
 
-    /// Those who find no room queue again as they were woken, so the newest and the oldest get the
-    /// first look in turn. A crowd that came earlier then does not keep a newcomer out.
     fn release(&self, bytes: usize) {
         self.used.update(|used| used - bytes);
+        if self.available() > 0 {
+            self.wake_waiters();
+        }
+    }
+
+    /// Those who find no room queue again as they were woken, so the newest and the oldest get the
+    /// first look in turn. A crowd that came earlier then does not keep a newcomer out.
+    fn wake_waiters(&self) {
         self.waiters.take().into_iter().rev().for_each(drop);
     }
 }
@@ -120,8 +129,11 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         if self.bytes > 0 {
-            self.budget.overdrafts.update(|taken| taken & !self.overdraft);
             self.budget.release(self.bytes);
+        }
+        if self.is_overdrawn() {
+            self.budget.overdrafts.update(|taken| taken & !self.overdraft);
+            self.budget.wake_waiters();
         }
     }
 }
@@ -143,6 +155,17 @@ mod tests {
         assert!(growth.as_mut().now_or_never().is_none());
         assert!(budget.is_contended());
         assert!(budget.charge(0).grow(500, 1 << 20).now_or_never().is_some());
+        drop(first);
+        assert!(growth.now_or_never().is_some());
+    }
+
+    #[test]
+    fn an_overdraft_is_passed_on_though_nothing_is_free() {
+        let budget = Budget::new(100);
+        let (mut first, mut second) = (budget.charge(0), budget.charge(100));
+        assert!(first.grow(500, 500).now_or_never().is_some());
+        let mut growth = pin!(second.grow(400, 500));
+        assert!(growth.as_mut().now_or_never().is_none());
         drop(first);
         assert!(growth.now_or_never().is_some());
     }

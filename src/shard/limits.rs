@@ -20,6 +20,8 @@ const MAX_APPLICANTS: usize = 256;
 const LEAST_CONNECTIONS: usize = 16;
 /// A broker takes one connection for this much of its memory, of which an idle one uses a part.
 const MEMORY_A_CONNECTION: usize = 16 << 10;
+/// Roughly what a connection takes by itself, with a fetch that waits.
+pub const CONNECTION_BYTES: usize = 5 << 10;
 /// Roughly what a log keeps of one producer.
 const PRODUCER_BYTES: usize = 256;
 /// A batch of the usual 1 MiB must pass on the smallest broker.

@@ -43,6 +43,7 @@ use crate::storage::Store;
 use control::Control;
 use deletions::Deletions;
 use groups::Coordinators;
+use limits::CONNECTION_BYTES;
 use partition::Partition;
 use replication::{Agenda, Downlinks};
 
@@ -70,6 +71,8 @@ pub struct Shard<R: Runtime> {
     /// Charged for the requests that have that turn, or wait for it.
     pub inflating: Rc<Budget>,
     pub limits: Limits,
+    /// The clients' connections that this shard serves.
+    connections: Cell<usize>,
     mailboxes: Arc<[Mailbox<Self>]>,
     run: Cell<BrokerRun>,
     /// In a cluster only.
@@ -129,6 +132,7 @@ impl<R: Runtime> Seat<R> {
             inflation_turn: Mutex::new(()),
             inflating: Budget::new(self.limits.request_bytes / 2),
             limits: self.limits,
+            connections: Cell::new(0),
             mailboxes: self.mailboxes,
             run: Cell::new(BrokerRun { id: BrokerId::NOBODY, incarnation: Incarnation(0) }),
             credentials: OnceCell::new(),
@@ -163,6 +167,13 @@ impl<R: Runtime> Shard<R> {
 
     pub fn shard_count(&self) -> usize {
         self.mailboxes.len()
+    }
+
+    /// Notes connections that have come or gone. The caches give way to them.
+    pub fn count_connections(&self, change: isize) {
+        self.connections.update(|count| count.strict_add_signed(change));
+        let (bytes, stores) = (self.connections.get() * CONNECTION_BYTES, self.stores.borrow());
+        stores.iter().for_each(|store| store.make_way_for(bytes / stores.len()));
     }
 
     /// The shard that owns one of a topic's partitions.

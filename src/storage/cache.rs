@@ -52,8 +52,8 @@ struct Shelved<T> {
 }
 
 impl<T> Shelf<T> {
-    fn new(limit_bytes: usize) -> Self {
-        Self { entries: LruCache::unbounded_with_hasher(FxBuildHasher), bytes: 0, limit_bytes }
+    fn new() -> Self {
+        Self { entries: LruCache::unbounded_with_hasher(FxBuildHasher), bytes: 0, limit_bytes: 0 }
     }
 
     fn put(&mut self, key: Key, value: T, bytes: usize, era: u64) {
@@ -85,13 +85,18 @@ impl<T> Shelf<T> {
 
 impl Cache {
     pub fn new(limit_bytes: usize) -> Self {
-        let eighths = |count: usize| limit_bytes / 8 * count;
-        Self {
-            chunks: BTreeMap::new(),
-            classes: [Shelf::new(eighths(3)), Shelf::new(eighths(3)), Shelf::new(eighths(1))],
-            indexes: Shelf::new(eighths(1)),
-            era: 0,
+        let classes = [Shelf::new(), Shelf::new(), Shelf::new()];
+        let mut cache = Self { chunks: BTreeMap::new(), classes, indexes: Shelf::new(), era: 0 };
+        cache.resize(limit_bytes);
+        cache
+    }
+
+    pub fn resize(&mut self, limit_bytes: usize) {
+        for (shelf, eighths) in self.classes.iter_mut().zip([3, 3, 1]) {
+            shelf.limit_bytes = limit_bytes / 8 * eighths;
         }
+        self.indexes.limit_bytes = limit_bytes / 8;
+        self.evict(0);
     }
 
     pub fn insert(&mut self, log: PartitionId, chunk: Chunk, class: Class) {
@@ -157,13 +162,18 @@ impl Cache {
 
     /// Drops what has not been used since the last call.
     pub fn age(&mut self) {
+        self.evict(self.era);
+        self.era += 1;
+    }
+
+    /// Drops what does not fit, and what was last used before `era`.
+    fn evict(&mut self, era: u64) {
         for shelf in &mut self.classes {
-            while let Some(evicted) = shelf.evict(self.era) {
+            while let Some(evicted) = shelf.evict(era) {
                 self.chunks.remove(&evicted);
             }
         }
-        while self.indexes.evict(self.era).is_some() {}
-        self.era += 1;
+        while self.indexes.evict(era).is_some() {}
     }
 
     fn remove(&mut self, key: &Key) {
@@ -202,6 +212,15 @@ mod tests {
         assert_eq!(cache.chunk_at(LOG, Offset(10_005)).unwrap().start, Offset(10_000));
         assert!(cache.chunk_at(LOG, Offset(5)).is_none());
         assert!(cache.chunks.len() <= 10);
+    }
+
+    #[test]
+    fn a_cache_that_shrinks_keeps_the_latest() {
+        let mut cache = Cache::new(100_000);
+        (0..3).for_each(|number| cache.insert(LOG, chunk(number), Class::Tail));
+        cache.resize(50_000);
+        let kept = [0, 10, 20].map(|offset| cache.chunk_at(LOG, Offset(offset)).is_some());
+        assert_eq!(kept, [false, false, true]);
     }
 
     #[test]

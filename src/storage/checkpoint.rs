@@ -95,8 +95,7 @@ impl<R: Runtime> Store<R> {
     }
 
     fn checkpoint_is_urgent(&self) -> bool {
-        self.unwritten_bytes.get() >= self.limits.unwritten_bytes / 2
-            || self.journal.is_filling_up()
+        self.unwritten_bytes.get() >= self.unwritten_limit() / 2 || self.journal.is_filling_up()
     }
 
     pub(super) async fn checkpoint_forever(self: Rc<Self>) {

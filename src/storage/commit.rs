@@ -97,7 +97,7 @@ impl<R: Runtime> Store<R> {
         while !self.failed.get() {
             self.commit_wanted.notified().await;
             // Holding back acknowledgements is what slows producers to the speed of the segments.
-            while self.unwritten_bytes.get() > self.limits.unwritten_bytes {
+            while self.unwritten_bytes.get() > self.unwritten_limit() {
                 self.tail_written.notified().await;
             }
             // Nothing is submitted until the tasks that are ready have run, so let them join in.

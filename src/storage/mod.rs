@@ -35,6 +35,7 @@ pub mod layout;
 mod loan;
 mod log;
 mod outline;
+mod overhead;
 mod producers;
 mod read;
 mod recovering;

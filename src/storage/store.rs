@@ -29,7 +29,8 @@ const CONCURRENT_READS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct StoreLimits {
-    /// Commits wait while the tails hold more than this. A checkpoint starts at half of it.
+    /// Commits wait while the tails hold more than this, or less with very many logs. A checkpoint
+    /// starts at half of it.
     pub unwritten_bytes: usize,
     pub cache_bytes: usize,
     /// A log with this much to commit skips the journal.

@@ -79,7 +79,7 @@ async fn read<R: Runtime>(
     bell: Option<&Arc<Bell>>,
 ) -> Vec<Fetched> {
     let shard = call.shard();
-    shard.replies.room().await;
+    call.client.room_for_reply().await;
     // Half of what is free, so that neither many fetches nor a few stalled ones use it all up.
     let allowance = (shard.replies.available() / 2).max(LEAST_ALLOWANCE_BYTES);
     let wished = session.partitions().map(|(_, wish)| wish.max_bytes).sum();

@@ -13,6 +13,7 @@ mod full_disk;
 mod fuzz;
 mod group_versions;
 mod groups;
+mod limits;
 mod peers;
 mod random;
 mod registry;

@@ -72,3 +72,55 @@ fn waiting_fetches_do_not_starve_a_request_that_exceeds_the_budget() {
         assert!(producer.or(async { join_all(consumers).await.is_empty() }).await);
     });
 }
+
+/// Leaves one shard, with room for about sixty fetches in flight, and eight on one connection.
+async fn shrink(it: &Fixture) {
+    it.stop().await;
+    it.broker.set_shards(1);
+    it.broker.limits.borrow_mut().request_bytes = 256 << 10;
+    it.start().await;
+}
+
+#[test]
+fn deep_pipelines_do_not_starve_a_large_request() {
+    with_segments_of(1 << 30, async |it| {
+        shrink(it).await;
+        let (world, broker) = (it.world.clone(), it.broker.clone());
+        let request = long_poll(it, 1, Duration::from_millis(100));
+        let pipelines = (0..8).map(async |number| {
+            world.sleep(Duration::from_millis(10) * number).await;
+            let mut client = broker.connect().await;
+            for sent in 0.. {
+                client.send(VERSION, &request).await;
+                if sent >= 20 {
+                    client.receive::<FetchRequest>(VERSION).await.unwrap();
+                }
+            }
+        });
+        let producer = async {
+            it.world.sleep(Duration::from_secs(1)).await;
+            it.append(0, LARGE_BYTES).await.is_ok()
+        };
+        assert!(producer.or(async { join_all(pipelines).await.is_empty() }).await);
+    });
+}
+
+#[test]
+fn the_last_memory_for_replies_is_for_clients_that_keep_up() {
+    with_broker(async |it| {
+        shrink(it).await;
+        let replies = it.broker.shards().unwrap()[0].replies.clone();
+        let taken = replies.charge(replies.limit() / 5 * 4);
+        let (mut hasty, request) = (it.client().await, long_poll(it, 1, Duration::from_secs(1)));
+        for _ in 0..20 {
+            hasty.send(VERSION, &request).await;
+        }
+        let reply = hasty.receive::<FetchRequest>(VERSION);
+        assert!(it.world.within(Duration::from_secs(10), reply).await.is_none());
+        it.assert_works(0).await;
+        drop(taken);
+        for _ in 0..20 {
+            hasty.receive::<FetchRequest>(VERSION).await.unwrap();
+        }
+    });
+}
