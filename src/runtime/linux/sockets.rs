@@ -177,7 +177,6 @@ mod tests {
 
     struct Counted;
 
-    #[allow(clippy::manual_noop_waker)]
     impl Wake for Counted {
         fn wake(self: Arc<Self>) {}
     }
