@@ -20,9 +20,9 @@ impl<R: Runtime> Store<R> {
     }
 }
 
-/// An overhead of up to a quarter costs nothing, and half of the part always stays.
+/// An overhead of up to a quarter costs nothing, and a quarter of the part always stays.
 fn left_of(part_bytes: usize, overhead_bytes: usize) -> usize {
-    part_bytes - overhead_bytes.saturating_sub(part_bytes / 4).min(part_bytes / 2)
+    part_bytes - overhead_bytes.saturating_sub(part_bytes / 4).min(part_bytes / 4 * 3)
 }
 
 #[cfg(test)]
@@ -30,8 +30,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_part_gives_way_only_to_a_large_overhead_and_keeps_half() {
+    fn a_part_gives_way_only_to_a_large_overhead_and_keeps_a_quarter() {
         let left = [0, 25, 35, 75, 1000].map(|overhead| left_of(100, overhead));
-        assert_eq!(left, [100, 100, 90, 50, 50]);
+        assert_eq!(left, [100, 100, 90, 50, 25]);
     }
 }
