@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::LazyLock;
 
 use corelog::ids::{LeaderEpoch, Offset};
-use corelog::record::{self, Codec, batches};
+use corelog::record::{self, Batch, Codec, batches};
 use corelog::runtime::BLOCK_BYTES;
 use fastrand::Rng;
 
@@ -112,7 +112,9 @@ impl Kind {
     fn seeds(self) -> Vec<Parts> {
         let mut seeds = Vec::new();
         for (file, path) in (0..).zip(self.paths()) {
-            let parts = self.split(&CRASHED.files[path]);
+            let original = &CRASHED.files[path];
+            assert!(self != Self::Segment || !is_another_log(original, original));
+            let parts = self.split(original);
             for variant in [0, FORGED, FORGED | WITHOUT_CHECKPOINT, WITHOUT_CHECKPOINT] {
                 if self != Self::Checkpoint || variant & WITHOUT_CHECKPOINT == 0 {
                     seeds.push([vec![vec![file << FILE_SHIFT | variant]], parts.clone()].concat());
@@ -175,7 +177,8 @@ impl Kind {
         let path = paths[usize::from(mode >> FILE_SHIFT) % paths.len()];
         let contents = self.assemble(path, parts, mode & FORGED != 0);
         // An index has no checksum of its own, and is never taken on trust.
-        let is_forged = mode & FORGED != 0 && self != Self::Index;
+        let is_forged = (mode & FORGED != 0 && self != Self::Index)
+            || (self == Self::Segment && is_another_log(&contents, &CRASHED.files[path]));
         let has_checkpoint = mode & WITHOUT_CHECKPOINT == 0;
         simulate(WORLD_SEED + 1, async move |world| {
             let broker = one_shard(&world);
@@ -214,6 +217,19 @@ impl Kind {
         };
         assert!(may_be_short || served == written, "records are missing, with {outcome:?}");
     }
+}
+
+/// Whether intact batches from elsewhere have been given just the offsets of `original`'s. That too
+/// is forgery, since no checksum covers a base offset.
+fn is_another_log(segment: &[u8], original: &[u8]) -> bool {
+    let mut next = batches(original).next().map(|batch| batch.header().base_offset());
+    let mut in_order = batches(segment).take_while(|batch| {
+        let header = batch.header();
+        batch.verify_checksum().is_ok()
+            && next.replace(header.next_offset()) == Some(header.base_offset())
+    });
+    let identity = |batch: Batch<'_>| (batch.header().base_offset(), batch.header().checksum());
+    in_order.any(|batch| batches(&CRASHED.log).all(|it| identity(it) != identity(batch)))
 }
 
 /// The batches up to the partition's end or its first error, and which of the two came.

@@ -215,8 +215,12 @@ async fn survey(
         return runtime.remove(&path).await.map(|()| None);
     }
     let expected = catalog.topic_id(topic_name, index);
-    let label = Label::read(runtime, &path, expected).await?;
-    match (label, expected.map(|topic| PartitionId { topic, index })) {
+    let log = expected.map(|topic| PartitionId { topic, index });
+    let label = match (Label::read(runtime, &path, expected).await, log) {
+        (Err(_), Some(log)) if has_files(log).await? => Label::Illegible,
+        (read, _) => read?,
+    };
+    match (label, log) {
         (Label::Expected, Some(log)) => return Ok(Some((log, entries))),
         (Label::Marred | Label::Illegible, Some(log))
             if label == Label::Marred || has_files(log).await? =>

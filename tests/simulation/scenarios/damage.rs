@@ -162,13 +162,14 @@ fn a_damaged_label_is_written_anew() {
         it.stop().await;
         let file = it.directory(0).join(PARTITION_METADATA);
         let whole = it.disk.read(&file);
-        // In the word before the id, in the id, everywhere, and gone.
-        for harm in 0..4 {
+        // In the word before the id, in the id, everywhere, gone, and unreadable.
+        for harm in 0..5 {
             match harm {
                 0 => it.disk.flip_byte(&file, 13),
                 1 => it.disk.edit(&file, |it| it[30] = if it[30] == b'a' { b'b' } else { b'a' }),
                 2 => it.disk.put(&file, &vec![0; whole.len()]),
-                _ => it.disk.delete(&file),
+                3 => it.disk.delete(&file),
+                _ => drop(it.disk.wear.bad_block.replace(Some((file.clone(), 0)))),
             }
             it.start().await;
             it.assert_all_work().await;
