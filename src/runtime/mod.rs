@@ -3,6 +3,7 @@
 //! Everything above this module is generic over [`Runtime`], so that the same code runs on
 //! [`linux::Linux`] in production and on a simulated machine in tests.
 
+mod blocks;
 mod budget;
 mod deadlines;
 pub mod linux;
@@ -16,12 +17,10 @@ use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 
+pub use blocks::{BLOCK_BYTES, Blocks};
 pub use budget::{Budget, Charge};
 pub use deadlines::{Deadlines, Sleep};
 pub use mailbox::{Inbox, Mailbox, mailbox};
-
-/// Direct writes begin and end on multiples of this, which suits every common device.
-pub const BLOCK_BYTES: usize = 4096;
 
 /// One core's executor. A handle never leaves its thread.
 pub trait Runtime: FileSystem + Clone + 'static {
@@ -94,12 +93,7 @@ pub struct Space {
 /// Files and directories. A new, renamed or removed name survives a power cut only once its
 /// directory has been flushed. Errors name their path.
 pub trait FileSystem {
-    type File: DirectFile<Buffer = Self::Buffer>;
-    /// Aligned memory, the only kind that a [`DirectFile`] can write.
-    type Buffer: AsMut<[u8]> + 'static;
-
-    /// `bytes` is a multiple of [`BLOCK_BYTES`]. The buffer holds old data.
-    fn buffer(&self, bytes: usize) -> Self::Buffer;
+    type File: DirectFile;
 
     fn open_direct(
         &self,
@@ -153,11 +147,9 @@ pub enum Flush {
 
 /// A file that bypasses the page cache.
 pub trait DirectFile: 'static {
-    type Buffer;
-
     /// Writes at a multiple of [`BLOCK_BYTES`], and returns once the bytes are flushed. Until then
     /// any of its sectors may reach the disk. Dropping the future does not undo the write.
-    fn write(&self, position: u64, buffer: Self::Buffer) -> impl Future<Output = io::Result<()>>;
+    fn write(&self, position: u64, blocks: Blocks) -> impl Future<Output = io::Result<()>>;
 
     /// Reads any range. The result is short only at the end of the file.
     fn read(&self, position: u64, bytes: usize) -> impl Future<Output = io::Result<Bytes>>;

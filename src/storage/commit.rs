@@ -113,7 +113,7 @@ impl<R: Runtime> Store<R> {
             return Ok(());
         }
         let bytes = shares.iter().map(Share::entry_bytes).sum();
-        let mut frame = FrameBuilder::new(&self.runtime, bytes);
+        let mut frame = FrameBuilder::new(bytes);
         for &Share { ref log, generation, after, bytes, end } in &shares {
             if let Some(after) = after {
                 frame.put_header(EntryHeader::new(log.id, generation, after, 0));

@@ -12,7 +12,7 @@ use super::layout;
 use super::log::{FileEnd, Log};
 use super::store::Store;
 use crate::ids::{Offset, Position};
-use crate::runtime::{BLOCK_BYTES, DirectFile, Runtime};
+use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile, Runtime};
 
 /// A write takes no further chunk once it is this large.
 const WRITE_BYTES: usize = 2 << 20;
@@ -106,9 +106,10 @@ impl<R: Runtime> Store<R> {
             return Err(layout::invalid(&path, "the file has become shorter"));
         }
 
-        let (mut buffer, filled, end) = self.gather(log, base, &partial_block);
-        let blocks = buffer.as_mut();
-        files.partial_block = Some(blocks[filled - filled % BLOCK_BYTES..filled].to_vec());
+        let (mut blocks, end) = gather(log, base, &partial_block);
+        let filled = blocks.len();
+        files.partial_block = Some(blocks[filled - filled % BLOCK_BYTES..].to_vec());
+        blocks.pad();
         let file_end = block_start + blocks.len() as u64;
         if file_end > files.file_size {
             files.file_size = file_end;
@@ -120,27 +121,9 @@ impl<R: Runtime> Store<R> {
                 let _ = file.allocate(files.file_size).await;
             }
         }
-        file.write(block_start, buffer).await?;
+        file.write(block_start, blocks).await?;
         self.mark_written(log, end);
         Ok(())
-    }
-
-    /// Returns the blocks to write, how many of their bytes are data, and the offset that they reach.
-    fn gather(&self, log: &Log, base: Offset, partial_block: &[u8]) -> (R::Buffer, usize, Offset) {
-        let tail = &mut log.state.borrow_mut().tail;
-        let bytes: usize = tail.front(base, WRITE_BYTES).map(|chunk| chunk.bytes.len()).sum();
-        let padded = (partial_block.len() + bytes).next_multiple_of(BLOCK_BYTES);
-        let mut buffer = self.runtime.buffer(padded);
-        let blocks = buffer.as_mut();
-        let (mut filled, mut end) = (partial_block.len(), base);
-        blocks[..filled].copy_from_slice(partial_block);
-        for chunk in tail.front(base, WRITE_BYTES) {
-            blocks[filled..][..chunk.bytes.len()].copy_from_slice(&chunk.bytes);
-            filled += chunk.bytes.len();
-            end = chunk.end;
-        }
-        blocks[filled..].fill(0);
-        (buffer, filled, end)
     }
 
     fn mark_written(&self, log: &Log, end: Offset) {
@@ -196,4 +179,17 @@ impl<R: Runtime> Store<R> {
         Label::write(&self.runtime, &log.directory, log.id.topic).await?;
         self.runtime.flush_directory(&self.root).await
     }
+}
+
+/// Returns the bytes of the next write, and the offset that they reach.
+fn gather(log: &Log, base: Offset, partial_block: &[u8]) -> (Blocks, Offset) {
+    let tail = &mut log.state.borrow_mut().tail;
+    let bytes: usize = tail.front(base, WRITE_BYTES).map(|chunk| chunk.bytes.len()).sum();
+    let (mut blocks, mut end) = (Blocks::with_room(partial_block.len() + bytes), base);
+    blocks.put(partial_block);
+    for chunk in tail.front(base, WRITE_BYTES) {
+        blocks.put(&chunk.bytes);
+        end = chunk.end;
+    }
+    (blocks, end)
 }

@@ -1,13 +1,12 @@
 //! Opens connections to other hosts.
 
 use std::io::{self, ErrorKind};
-use std::net::{self, IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::thread;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
-use glommio::io::PollableFd;
-use socket2::{Domain, SockRef, Type};
+use socket2::SockRef;
 use tokio::sync::oneshot;
 
 use super::{Linux, Socket, TcpStream};
@@ -56,18 +55,7 @@ async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
 }
 
 async fn connect_to(address: SocketAddr) -> io::Result<Socket> {
-    let socket =
-        socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    match socket.connect(&address.into()) {
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
-        _ => {}
-    }
-    let socket = PollableFd::new(net::TcpStream::from(socket))?;
-    socket.writable().await?;
-    let socket = socket.into_inner();
-    if let Some(error) = socket.take_error()? {
-        return Err(error);
-    }
+    let socket = tokio::net::TcpStream::connect(address).await?.into_std()?;
     // Dialling a free port of this host can connect the socket to itself, and block that port.
     if socket.local_addr()? == address {
         SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
@@ -79,6 +67,7 @@ async fn connect_to(address: SocketAddr) -> io::Result<Socket> {
 
 #[cfg(test)]
 mod tests {
+    use std::net;
     use std::sync::mpsc;
 
     use super::*;

@@ -1,18 +1,16 @@
-//! Direct I/O through io_uring, and everything else about files on the blocking threads.
+//! Everything about files but direct I/O, on the blocking threads.
 
 use std::cell::Cell;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use glommio::io::{DmaBuffer, DmaFile, OpenOptions};
-
-use super::{Linux, loans};
-use crate::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush, Runtime, Space};
+use super::Linux;
+use super::direct::{File, failed};
+use crate::runtime::{DirectoryEntry, FileSystem, Flush, Runtime, Space};
 
 const DESCRIPTOR_RETRY: Duration = Duration::from_millis(10);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
@@ -38,15 +36,6 @@ pub fn probe_direct_io(directory: &Path) -> io::Result<Durability> {
     let opened = options.write(true).create(true).custom_flags(libc::O_DIRECT).open(&path);
     let _ = fs::remove_file(&path);
     opened.map(|_| Durability::Disk)
-}
-
-fn failed(action: &str, path: &Path, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot {action} {}: {error}", path.display()))
-}
-
-/// glommio's own text repeats the path and adds descriptor numbers.
-fn cause(error: glommio::GlommioError<()>) -> io::Error {
-    error.raw_os_error().map_or_else(|| error.into(), io::Error::from_raw_os_error)
 }
 
 impl Linux {
@@ -79,7 +68,7 @@ impl Linux {
         let call = Arc::new(move || call(&owned));
         let attempt = async || {
             let call = call.clone();
-            glommio::executor().spawn_blocking(move || call()).await
+            tokio::task::spawn_blocking(move || call()).await?
         };
         self.patiently(attempt).await.map_err(|error| failed(action, path, error))
     }
@@ -91,20 +80,10 @@ fn tolerate<T: Default>(kind: ErrorKind, outcome: io::Result<T>) -> io::Result<T
 
 impl FileSystem for Linux {
     type File = File;
-    type Buffer = DmaBuffer;
-
-    fn buffer(&self, bytes: usize) -> DmaBuffer {
-        debug_assert_eq!(bytes % BLOCK_BYTES, 0);
-        glommio::allocate_dma_buffer(bytes)
-    }
 
     async fn open_direct(&self, path: &Path, create: bool) -> io::Result<File> {
-        // O_DSYNC makes a write and its flush one operation, and one FUA write where devices allow.
-        let mut options = OpenOptions::new();
-        options.read(true).write(true).create(create).custom_flags(libc::O_DSYNC);
-        let opened = self.patiently(async || options.dma_open(path).await.map_err(cause)).await;
-        let file = opened.map_err(|error| failed("open", path, error))?;
-        Ok(File { file, path: path.to_owned() })
+        let opened = self.patiently(async || File::open(&self.ring, path, create).await).await;
+        opened.map_err(|error| failed("open", path, error))
     }
 
     async fn read_file(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
@@ -174,46 +153,5 @@ impl FileSystem for Linux {
         let found = self.blocking("measure", path, |path| Ok(rustix::fs::statvfs(path)?)).await?;
         let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize);
         Ok(Space { total_bytes: bytes(found.f_blocks), usable_bytes: bytes(found.f_bavail) })
-    }
-}
-
-pub struct File {
-    file: DmaFile,
-    path: PathBuf,
-}
-
-impl File {
-    fn checked<T>(&self, action: &str, outcome: glommio::Result<T, ()>) -> io::Result<T> {
-        outcome.map_err(|error| failed(action, &self.path, cause(error)))
-    }
-}
-
-impl DirectFile for File {
-    type Buffer = DmaBuffer;
-
-    async fn write(&self, position: u64, buffer: DmaBuffer) -> io::Result<()> {
-        let bytes = buffer.len();
-        if self.checked("write", self.file.write_at(buffer, position).await)? < bytes {
-            return Err(failed("write", &self.path, ErrorKind::StorageFull.into()));
-        }
-        Ok(())
-    }
-
-    async fn read(&self, position: u64, bytes: usize) -> io::Result<Bytes> {
-        // `DmaFile::read_at` overstates the length of an unaligned read that meets the end.
-        let skipped = position as usize % BLOCK_BYTES;
-        let aligned = (skipped + bytes).next_multiple_of(BLOCK_BYTES).max(BLOCK_BYTES);
-        let read = self.file.read_at_aligned(position - skipped as u64, aligned).await;
-        let blocks = loans::lend(self.checked("read", read)?);
-        Ok(blocks.slice(skipped.min(blocks.len())..(skipped + bytes).min(blocks.len())))
-    }
-
-    async fn allocate(&self, size: u64) -> io::Result<()> {
-        self.checked("extend", self.file.pre_allocate(size, false).await)
-    }
-
-    async fn truncate(&self, size: u64) -> io::Result<()> {
-        self.checked("truncate", self.file.truncate(size).await)?;
-        self.checked("flush", self.file.fdatasync().await)
     }
 }

@@ -1,32 +1,34 @@
-//! The production runtime: one pinned glommio executor a core. No other module names glommio.
+//! The production runtime: on each core one pinned tokio executor, which watches the sockets, and
+//! one io_uring for the files.
 
 mod dial;
+mod direct;
 mod files;
-mod loans;
 mod residence;
+mod ring;
 mod sockets;
 mod turns;
+mod watch;
 
-use std::ffi::CString;
 use std::io;
 use std::rc::Rc;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use glommio::io::PollableFd;
-use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use tokio::io::Interest;
+use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
 
 pub use files::{Durability, probe_direct_io};
 pub use residence::keep_resident_size_within;
 pub use sockets::{Acceptor, Socket, TcpStream};
 
 use super::{Deadlines, Runtime, Sleep};
-use turns::Turns;
+use ring::Ring;
+use watch::watch;
 
-/// Memory registered with io_uring. Buffers beyond it come from the allocator.
-const REGISTERED_BYTES: usize = 2 << 20;
 /// Threads for the calls that io_uring lacks or is slow at, such as listing a directory.
 const BLOCKING_THREADS: usize = 4;
 const COLLECT_INTERVAL: Duration = Duration::from_secs(5);
@@ -34,15 +36,14 @@ const COLLECT_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Linux {
     deadlines: Rc<Deadlines>,
-    turns: Rc<Turns>,
+    ring: Rc<Ring>,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "cannot start an executor on CPU {cpu}: {cause}. corelog needs io_uring (Linux 5.8 or later) \
-     and 512 KiB of lockable memory. In a container, allow the io_uring system calls \
-     (docker run --security-opt seccomp=unconfined); on a host, check \
-     `sysctl kernel.io_uring_disabled` and `ulimit -l`"
+    "cannot start an executor on CPU {cpu}: {cause}. corelog needs io_uring (Linux 5.8 or later). \
+     In a container, allow the io_uring system calls (docker run --security-opt \
+     seccomp=unconfined); on a host, check `sysctl kernel.io_uring_disabled` and `ulimit -l`"
 )]
 pub struct StartError {
     cpu: usize,
@@ -50,42 +51,49 @@ pub struct StartError {
 }
 
 /// Starts `main` on a new thread that is pinned to `cpu`. The thread serves until the process ends,
-/// since other cores may hold its wakers and buffers at any time.
+/// since the kernel may be using its buffers at any time.
 pub fn launch(
     name: &str,
     cpu: usize,
     main: impl AsyncFnOnce(Linux) + Send + 'static,
 ) -> Result<(), StartError> {
-    let name = CString::new(name).expect("a thread's name has no NUL");
     let (report, started) = mpsc::channel();
     let run = move || {
-        let executor = LocalExecutorBuilder::new(Placement::Fixed(cpu))
-            .blocking_thread_pool_placement(PoolPlacement::Unbound(BLOCKING_THREADS))
-            .preempt_timer(turns::NEVER)
-            .io_memory(REGISTERED_BYTES)
-            .make();
-        let _ = rustix::thread::set_name(&name);
         let serve = async {
             let runtime = Linux::new()?;
             let _ = report.send(Ok(()));
-            main(runtime).await;
-            std::future::pending::<io::Result<()>>().await
+            // As a task it takes its turn with the others.
+            runtime.spawn(main(runtime.clone()));
+            std::future::pending().await
         };
-        let failure = executor.map_err(io::Error::from).and_then(|executor| executor.run(serve));
+        let failure = executor_on(cpu).and_then(|executor| executor.block_on(serve));
         let _ = report.send(failure);
     };
-    // The executor's blocking threads inherit the name that the thread has at first.
-    let spawned = thread::Builder::new().name("blocking".into()).spawn(run);
+    let spawned = thread::Builder::new().name(name.into()).spawn(run);
     let outcome = spawned.and_then(|_| started.recv().map_err(io::Error::other)?);
     outcome.map_err(|cause| StartError { cpu, cause })
 }
 
+/// Pins the calling thread. Its blocking threads may run wherever it could before.
+fn executor_on(cpu: usize) -> io::Result<LocalRuntime> {
+    let (anywhere, mut here) = (sched_getaffinity(None)?, CpuSet::new());
+    here.set(cpu);
+    sched_setaffinity(None, &here)?;
+    Builder::new_current_thread()
+        .enable_io()
+        .max_blocking_threads(BLOCKING_THREADS)
+        .thread_name("blocking")
+        .on_thread_start(move || _ = sched_setaffinity(None, &anywhere))
+        .on_thread_unpark(turns::begin)
+        .build_local(LocalOptions::default())
+}
+
 impl Linux {
     fn new() -> io::Result<Self> {
-        // glommio's own timers get slower with every poll, so the deadlines run on a timerfd.
+        // tokio's own timers round up to milliseconds.
         let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
-        let timer = Rc::new(PollableFd::new(timer)?);
+        let timer = Rc::new(watch(timer, Interest::READABLE)?);
         let deadlines = Deadlines::new({
             let timer = timer.clone();
             move |deadline| {
@@ -100,15 +108,19 @@ impl Linux {
                     .expect("the timer and its setting are valid");
             }
         });
-        let runtime = Self { deadlines: deadlines.clone(), turns: Rc::new(Turns::new()?) };
+        let ring = Rc::new(Ring::new()?);
+        let runtime = Self { deadlines: deadlines.clone(), ring: ring.clone() };
         runtime.spawn(async move {
-            loop {
-                let _ = timer.readable().await;
+            while let Ok(mut expiry) = timer.readable().await {
+                expiry.clear_ready();
                 let _ = rustix::io::read(timer.get_ref(), &mut [0; 8]);
                 deadlines.expire(Instant::now());
             }
         });
-        runtime.spawn(loans::collect_returns());
+        runtime.spawn(async move {
+            let Err(error) = ring.drive().await;
+            panic!("io_uring has failed: {error}");
+        });
         runtime.spawn(runtime.clone().return_free_memory());
         Ok(runtime)
     }
@@ -128,15 +140,16 @@ impl Runtime for Linux {
     type Stream = TcpStream;
 
     fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        self.turns.foreground.spawn(task);
+        // Tasks yield by the clock, as they do in the simulator, and not by tokio's count.
+        tokio::task::spawn_local(tokio::task::unconstrained(task));
     }
 
     fn spawn_background(&self, task: impl Future<Output = ()> + 'static) {
-        self.turns.background.spawn(task);
+        self.spawn(turns::in_background(task));
     }
 
     async fn yield_if_due(&self) {
-        self.turns.yield_if_due().await;
+        turns::yield_if_due().await;
     }
 
     fn now(&self) -> Instant {

@@ -1,21 +1,22 @@
-//! TCP by plain non-blocking calls. io_uring only reports readiness.
+//! TCP by plain non-blocking calls. The executor only reports readiness.
 
-use std::cell::{Cell, RefCell};
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, IoSlice};
 use std::net::{self, SocketAddr};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::BytesMut;
-use glommio::io::{PollState, PollableFd};
 use socket2::SockRef;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::watch::watch;
 use crate::runtime::Stream;
 
 /// Takes connections from a bound socket.
 pub struct Acceptor {
-    listener: PollableFd<net::TcpListener>,
+    listener: AsyncFd<net::TcpListener>,
     /// One for each connection that may yet be opened, so that files never lack descriptors.
     permits: Arc<Semaphore>,
 }
@@ -46,121 +47,81 @@ impl Socket {
 impl Acceptor {
     pub fn new(listener: net::TcpListener, permits: Arc<Semaphore>) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        Ok(Self { listener: PollableFd::new(listener)?, permits })
+        Ok(Self { listener: watch(listener, Interest::READABLE)?, permits })
     }
 
     /// The connection gets a permit if one is left. None is lost when the future is dropped.
     pub async fn accept(&self) -> io::Result<Socket> {
-        let socket = loop {
-            match self.listener.get_ref().accept() {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.listener.readable().await?
-                }
-                accepted => break accepted?.0,
-            }
-        };
+        let (socket, _) = self.listener.async_io(Interest::READABLE, |it| it.accept()).await?;
         Socket::new(socket, self.permits.clone().try_acquire_owned().ok())
     }
 }
 
 pub struct TcpStream {
-    // Declared before the socket, so that their polls are cancelled before it closes.
-    reading: RefCell<Wait>,
-    writing: RefCell<Wait>,
-    /// A read or write came up short, so the next would fail. Waiting first saves that call.
-    drained: Cell<bool>,
-    full: Cell<bool>,
-    socket: PollableFd<net::TcpStream>,
+    /// An error if the kernel would not watch the socket, which then counts as broken.
+    socket: Result<AsyncFd<net::TcpStream>, net::TcpStream>,
     permit: Option<OwnedSemaphorePermit>,
-}
-
-/// A wait for a socket. glommio keeps one more waker each time that it is polled, and a connection
-/// is polled for much else, so a long wait is begun anew now and then.
-#[derive(Default)]
-struct Wait {
-    state: PollState,
-    polls: u8,
-}
-
-impl Wait {
-    const MAX_POLLS: u8 = 64;
-
-    fn poll<T>(&mut self, mut poll: impl FnMut(&mut PollState) -> Poll<T>) -> Poll<T> {
-        let outcome = poll(&mut self.state);
-        self.polls = if outcome.is_ready() { 0 } else { self.polls + 1 };
-        if self.polls < Self::MAX_POLLS {
-            return outcome;
-        }
-        *self = Self::default();
-        poll(&mut self.state)
-    }
 }
 
 impl TcpStream {
     pub(super) fn new(Socket { socket, permit }: Socket) -> Self {
-        Self {
-            reading: RefCell::default(),
-            writing: RefCell::default(),
-            drained: Cell::new(false),
-            full: Cell::new(false),
-            socket: PollableFd::new(socket).expect("wrapping a descriptor does no I/O"),
-            permit,
-        }
+        let watched = watch(socket, Interest::READABLE | Interest::WRITABLE).map_err(|refusal| {
+            let (socket, cause) = refusal.into_parts();
+            tracing::warn!("cannot serve a connection: {cause}");
+            socket
+        });
+        Self { socket: watched, permit }
+    }
+
+    fn watched(&self) -> io::Result<&AsyncFd<net::TcpStream>> {
+        self.socket.as_ref().map_err(|_| io::ErrorKind::OutOfMemory.into())
     }
 }
 
+// After a short read or write the next would fail. Waiting first saves that call.
 impl Stream for TcpStream {
     type Detached = Socket;
 
     fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.drained.get() {
-            ready!(self.reading.borrow_mut().poll(|it| self.socket.poll_readable(cx, it)))?;
-            self.drained.set(false);
-        }
-        Poll::Ready(Ok(()))
+        self.watched()?.poll_read_ready(cx).map_ok(drop)
     }
 
     #[allow(unsafe_code)]
     fn poll_read(&self, cx: &mut Context<'_>, buffer: &mut BytesMut) -> Poll<io::Result<usize>> {
         loop {
-            ready!(self.poll_readable(cx))?;
-            match SockRef::from(self.socket.get_ref()).recv(buffer.spare_capacity_mut()) {
-                Ok(count) => {
-                    // SAFETY: `recv` has initialised that many bytes of the spare capacity.
-                    unsafe { buffer.set_len(buffer.len() + count) };
-                    self.drained.set(buffer.len() < buffer.capacity());
-                    return Poll::Ready(Ok(count));
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.drained.set(true),
-                Err(error) => return Poll::Ready(Err(error)),
+            let mut readiness = ready!(self.watched()?.poll_read_ready(cx))?;
+            let room = buffer.spare_capacity_mut();
+            let Ok(read) = readiness.try_io(|it| SockRef::from(it).recv(room)) else { continue };
+            let count = read?;
+            // SAFETY: `recv` has initialised that many bytes of the spare capacity.
+            unsafe { buffer.set_len(buffer.len() + count) };
+            if count > 0 && buffer.len() < buffer.capacity() {
+                readiness.clear_ready();
             }
+            return Poll::Ready(Ok(count));
         }
     }
 
     fn poll_write(&self, cx: &mut Context<'_>, parts: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        let send = |it: &_| SockRef::from(it).send_vectored_with_flags(parts, libc::MSG_NOSIGNAL);
         loop {
-            if self.full.get() {
-                ready!(self.writing.borrow_mut().poll(|it| self.socket.poll_writable(cx, it)))?;
-                self.full.set(false);
+            let mut readiness = ready!(self.watched()?.poll_write_ready(cx))?;
+            let Ok(sent) = readiness.try_io(send) else { continue };
+            let count = sent?;
+            if count < parts.iter().map(|part| part.len()).sum() {
+                readiness.clear_ready();
             }
-            let socket = SockRef::from(self.socket.get_ref());
-            match socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL) {
-                Ok(count) => {
-                    self.full.set(count < parts.iter().map(|part| part.len()).sum());
-                    return Poll::Ready(Ok(count));
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.full.set(true),
-                Err(error) => return Poll::Ready(Err(error)),
-            }
+            return Poll::Ready(Ok(count));
         }
     }
 
     fn peer(&self) -> Option<SocketAddr> {
-        self.socket.get_ref().peer_addr().ok()
+        self.watched().and_then(|socket| socket.get_ref().peer_addr()).ok()
     }
 
     fn detach(self) -> Socket {
-        Socket { socket: self.socket.into_inner(), permit: self.permit }
+        let socket = self.socket.map_or_else(|unwatched| unwatched, AsyncFd::into_inner);
+        Socket { socket, permit: self.permit }
     }
 }
 

@@ -1,66 +1,47 @@
-//! Time slices for long-running tasks, in place of glommio's preemption timer.
-//!
-//! If that timer fires just as the executor is about to run its tasks, glommio 0.12 goes to sleep
-//! with them still queued, and the core stalls until its next event. So the timer is set never to
-//! fire. The executor then looks at I/O only when no task is ready, and a task yields by waiting for
-//! something that this look finds at once.
+//! Time slices for long-running tasks. A background task's are shorter, which is what gives it the
+//! smaller share of a busy core.
 
 use std::cell::Cell;
-use std::io;
-use std::os::fd::OwnedFd;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use glommio::io::PollableFd;
-use glommio::{Latency, Shares, TaskQueueHandle};
-use rustix::event::EventfdFlags;
-
-pub const NEVER: Duration = Duration::from_hours(100 * 365 * 24);
-
-/// A busy core notices I/O and messages from other cores about this often.
+/// A busy core notices I/O about this often.
 const FOREGROUND_TURN: Duration = Duration::from_micros(500);
 const BACKGROUND_TURN: Duration = Duration::from_micros(100);
 
-pub struct Turns {
-    pub foreground: Class,
-    pub background: Class,
-    always_writable: PollableFd<OwnedFd>,
+thread_local! {
+    static FOREGROUND_BEGAN: Cell<Instant> = Cell::new(Instant::now());
+    static BACKGROUND_BEGAN: Cell<Instant> = Cell::new(Instant::now());
+    static IS_IN_BACKGROUND: Cell<bool> = const { Cell::new(false) };
 }
 
-pub struct Class {
-    queue: TaskQueueHandle,
-    turn: Duration,
-    turn_began: Cell<Instant>,
+/// For a core that has just looked at its I/O.
+pub fn begin() {
+    let now = Instant::now();
+    FOREGROUND_BEGAN.set(now);
+    BACKGROUND_BEGAN.set(now);
 }
 
-impl Class {
-    fn new(queue: TaskQueueHandle, turn: Duration) -> Self {
-        Self { queue, turn, turn_began: Cell::new(Instant::now()) }
-    }
-
-    /// Unlike `glommio::spawn_local`, this does not run the task inside the caller's borrows.
-    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        glommio::spawn_local_into(task, self.queue).expect("the queue is never removed").detach();
-    }
+pub async fn in_background(task: impl Future<Output = ()>) {
+    let mut task = pin!(task);
+    poll_fn(|cx| {
+        IS_IN_BACKGROUND.set(true);
+        let outcome = task.as_mut().poll(cx);
+        IS_IN_BACKGROUND.set(false);
+        outcome
+    })
+    .await;
 }
 
-impl Turns {
-    pub fn new() -> io::Result<Self> {
-        let executor = glommio::executor();
-        let background =
-            executor.create_task_queue(Shares::Static(200), Latency::NotImportant, "background");
-        Ok(Self {
-            foreground: Class::new(executor.current_task_queue(), FOREGROUND_TURN),
-            background: Class::new(background, BACKGROUND_TURN),
-            always_writable: PollableFd::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?)?,
-        })
-    }
-
-    pub async fn yield_if_due(&self) {
-        let in_background = glommio::executor().current_task_queue() == self.background.queue;
-        let class = if in_background { &self.background } else { &self.foreground };
-        if class.turn_began.get().elapsed() > class.turn {
-            let _ = self.always_writable.writable().await;
-            class.turn_began.set(Instant::now());
-        }
+pub async fn yield_if_due() {
+    let (began, turn) = match IS_IN_BACKGROUND.get() {
+        true => (&BACKGROUND_BEGAN, BACKGROUND_TURN),
+        false => (&FOREGROUND_BEGAN, FOREGROUND_TURN),
+    };
+    if began.get().elapsed() > turn {
+        // The task goes on after the executor's next look at its I/O.
+        tokio::task::yield_now().await;
+        began.set(Instant::now());
     }
 }

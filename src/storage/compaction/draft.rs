@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::ids::Offset;
 use crate::record::BatchHeader;
-use crate::runtime::{BLOCK_BYTES, DirectFile, Runtime};
+use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile, Runtime};
 use crate::storage::layout;
 use crate::storage::log::Log;
 use crate::storage::segment::Segment;
@@ -91,9 +91,9 @@ impl<'a, R: Runtime> Draft<'a, R> {
     }
 
     async fn write(&mut self, bytes: usize) -> io::Result<()> {
-        let mut buffer = self.runtime.buffer(bytes);
-        buffer.as_mut().copy_from_slice(self.unwritten.drain(..bytes).as_slice());
-        self.file.write(self.written_bytes, buffer).await?;
+        let mut blocks = Blocks::with_room(bytes);
+        blocks.put(self.unwritten.drain(..bytes).as_slice());
+        self.file.write(self.written_bytes, blocks).await?;
         self.written_bytes += bytes as u64;
         Ok(())
     }

@@ -10,7 +10,7 @@ use zerocopy::little_endian::{I32, I64, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::ids::{Offset, PartitionId, TopicId};
-use crate::runtime::{BLOCK_BYTES, FileSystem};
+use crate::runtime::{BLOCK_BYTES, Blocks};
 
 pub const FRAME_HEADER_BYTES: usize = size_of::<FrameHeader>();
 pub const ENTRY_HEADER_BYTES: usize = size_of::<EntryHeader>();
@@ -54,15 +54,13 @@ fn checksum(salt: u64, frame: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-pub struct FrameBuilder<B> {
-    buffer: B,
-    filled: usize,
-}
+pub struct FrameBuilder(Blocks);
 
-impl<B: AsMut<[u8]>> FrameBuilder<B> {
-    pub fn new(files: &impl FileSystem<Buffer = B>, entry_bytes: usize) -> Self {
-        let padded = (FRAME_HEADER_BYTES + entry_bytes).next_multiple_of(BLOCK_BYTES);
-        Self { buffer: files.buffer(padded), filled: FRAME_HEADER_BYTES }
+impl FrameBuilder {
+    pub fn new(entry_bytes: usize) -> Self {
+        let mut frame = Blocks::with_room(FRAME_HEADER_BYTES + entry_bytes);
+        frame.put(&[0; FRAME_HEADER_BYTES]);
+        Self(frame)
     }
 
     pub fn put_header(&mut self, header: EntryHeader) {
@@ -70,19 +68,18 @@ impl<B: AsMut<[u8]>> FrameBuilder<B> {
     }
 
     pub fn put(&mut self, bytes: &[u8]) {
-        self.buffer.as_mut()[self.filled..][..bytes.len()].copy_from_slice(bytes);
-        self.filled += bytes.len();
+        self.0.put(bytes);
     }
 
-    pub(super) fn finish(mut self, sequence: u64, salt: u64) -> B {
-        let (frame, padding) = self.buffer.as_mut().split_at_mut(self.filled);
-        padding.fill(0);
-        let entry_bytes = ((self.filled - FRAME_HEADER_BYTES) as u32).into();
+    pub(super) fn finish(self, sequence: u64, salt: u64) -> Blocks {
+        let Self(mut frame) = self;
+        let entry_bytes = ((frame.len() - FRAME_HEADER_BYTES) as u32).into();
         let header = FrameHeader { checksum: 0.into(), entry_bytes, sequence: sequence.into() };
         frame[..FRAME_HEADER_BYTES].copy_from_slice(header.as_bytes());
-        let checksum = checksum(salt, frame).to_le_bytes();
+        let checksum = checksum(salt, &frame).to_le_bytes();
         frame[..checksum.len()].copy_from_slice(&checksum);
-        self.buffer
+        frame.pad();
+        frame
     }
 }
 

@@ -21,7 +21,7 @@ pub use replay::replay;
 use super::space::{RETRY_INTERVAL, is_out_of_space};
 use super::store::StoreLimits;
 use crate::ids::ShardId;
-use crate::runtime::{BLOCK_BYTES, DirectFile, Runtime};
+use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile, Runtime};
 
 pub const SUFFIX: &str = ".journal";
 const MAX_FRAME_BYTES: usize = 2 << 20;
@@ -159,14 +159,14 @@ impl<R: Runtime> Journal<R> {
     }
 
     /// Writes and flushes a frame that fits the room just made.
-    pub async fn write(&self, frame: FrameBuilder<R::Buffer>) -> io::Result<()> {
+    pub async fn write(&self, frame: FrameBuilder) -> io::Result<()> {
         let (file, position, buffer) = {
             let state = &mut *self.state.borrow_mut();
             let current = state.current.as_ref().expect("room has been made");
-            let mut buffer = frame.finish(state.next_sequence, current.salt);
+            let buffer = frame.finish(state.next_sequence, current.salt);
             let position = state.position;
             state.last_frame_position = position;
-            state.position += buffer.as_mut().len();
+            state.position += buffer.len();
             state.next_sequence += 1;
             (current.file.clone(), position, buffer)
         };
@@ -178,7 +178,7 @@ impl<R: Runtime> Journal<R> {
         let (file, position, buffer) = {
             let state = self.state.borrow();
             let current = state.current.as_ref().expect("a frame has been written");
-            let frame = FrameBuilder::new(&self.runtime, 0);
+            let frame = FrameBuilder::new(0);
             let buffer = frame.finish(state.next_sequence - 1, current.salt);
             (current.file.clone(), state.last_frame_position, buffer)
         };
@@ -239,8 +239,7 @@ impl<R: Runtime> Journal<R> {
     ) -> io::Result<JournalFile<R::File>> {
         let file = self.runtime.open_direct(&path, true).await?;
         for position in (0..bytes).step_by(FIRST_FILE_BYTES) {
-            let mut zeros = self.runtime.buffer(FIRST_FILE_BYTES.min(bytes - position));
-            zeros.as_mut().fill(0);
+            let zeros = Blocks::zeros(FIRST_FILE_BYTES.min(bytes - position));
             file.write(position as u64, zeros).await?;
         }
         self.runtime.flush_directory(&self.directory).await?;

@@ -8,7 +8,9 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use corelog::runtime::{BLOCK_BYTES, DirectFile, DirectoryEntry, FileSystem, Flush, Sleep, Space};
+use corelog::runtime::{
+    BLOCK_BYTES, Blocks, DirectFile, DirectoryEntry, FileSystem, Flush, Sleep, Space,
+};
 
 use super::Machine;
 use super::contents::Contents;
@@ -49,12 +51,6 @@ impl Machine {
 
 impl FileSystem for Machine {
     type File = OpenFile;
-    type Buffer = Vec<u8>;
-
-    fn buffer(&self, bytes: usize) -> Vec<u8> {
-        assert_eq!(bytes % BLOCK_BYTES, 0, "a buffer is whole blocks");
-        vec![self.world.between(1..=255) as u8; bytes]
-    }
 
     async fn open_direct(&self, path: &Path, create: bool) -> io::Result<OpenFile> {
         let open = || self.disk.open(path, create);
@@ -171,9 +167,7 @@ impl OpenFile {
 }
 
 impl DirectFile for OpenFile {
-    type Buffer = Vec<u8>;
-
-    async fn write(&self, position: u64, buffer: Vec<u8>) -> io::Result<()> {
+    async fn write(&self, position: u64, buffer: Blocks) -> io::Result<()> {
         let (Machine { world, process, .. }, position) = (&self.machine, position as usize);
         assert_eq!((position % BLOCK_BYTES, buffer.len() % BLOCK_BYTES), (0, 0), "unaligned write");
         world.witness(&buffer);

@@ -1,0 +1,98 @@
+//! Files that bypass the page cache.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use io_uring::opcode::{Fallocate, OpenAt, Read, Write};
+use io_uring::types::Fd;
+
+use super::ring::Ring;
+use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile};
+
+pub fn failed(action: &str, path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot {action} {}: {error}", path.display()))
+}
+
+pub struct File {
+    ring: Rc<Ring>,
+    /// Each operation holds it too, so that its descriptor is not reused meanwhile.
+    file: Arc<fs::File>,
+    path: PathBuf,
+}
+
+impl File {
+    /// The error is the system's own, without the path.
+    pub(super) async fn open(ring: &Rc<Ring>, path: &Path, create: bool) -> io::Result<Self> {
+        // O_DSYNC makes a write and its flush one operation, and one FUA write where devices allow.
+        let flags = libc::O_RDWR | libc::O_CLOEXEC | libc::O_DSYNC;
+        let flags = if create { flags | libc::O_CREAT } else { flags };
+        let open = async |flags| {
+            let name = CString::new(path.as_os_str().as_bytes())?;
+            let open = OpenAt::new(Fd(libc::AT_FDCWD), name.as_ptr()).flags(flags).mode(0o644);
+            // SAFETY: the name lies on the heap.
+            let (descriptor, _) = unsafe { ring.run(open.build(), name) }.await?;
+            // SAFETY: the descriptor is new, and nothing else knows it.
+            io::Result::Ok(unsafe { fs::File::from_raw_fd(descriptor as i32) })
+        };
+        let file = match open(flags | libc::O_DIRECT).await {
+            // tmpfs has no direct I/O before Linux 6.6. A start refuses any other that lacks it.
+            Err(error) if error.kind() == ErrorKind::InvalidInput => open(flags).await,
+            opened => opened,
+        };
+        Ok(Self { ring: ring.clone(), file: file?.into(), path: path.to_owned() })
+    }
+
+    fn descriptor(&self) -> Fd {
+        Fd(self.file.as_raw_fd())
+    }
+}
+
+impl DirectFile for File {
+    async fn write(&self, position: u64, blocks: Blocks) -> io::Result<()> {
+        let bytes = blocks.len() as u32;
+        let write = Write::new(self.descriptor(), blocks.as_ptr(), bytes).offset(position);
+        // SAFETY: the blocks lie on the heap.
+        match unsafe { self.ring.run(write.build(), (self.file.clone(), blocks)) }.await {
+            Ok((written, _)) if written == bytes => Ok(()),
+            Ok(_) => Err(failed("write", &self.path, ErrorKind::StorageFull.into())),
+            Err(error) => Err(failed("write", &self.path, error)),
+        }
+    }
+
+    async fn read(&self, position: u64, bytes: usize) -> io::Result<Bytes> {
+        let skipped = position as usize % BLOCK_BYTES;
+        let aligned = (skipped + bytes).next_multiple_of(BLOCK_BYTES);
+        let mut blocks = Blocks::with_room(aligned);
+        let read = Read::new(self.descriptor(), blocks.room().as_mut_ptr().cast(), aligned as u32);
+        let read = read.offset(position - skipped as u64).build();
+        // SAFETY: the blocks lie on the heap, and have that much room.
+        let outcome = unsafe { self.ring.run(read, (self.file.clone(), blocks)) }.await;
+        let (count, (_, blocks)) = outcome.map_err(|error| failed("read", &self.path, error))?;
+        let (count, mut filled) = (count as usize, blocks.into_inner());
+        // SAFETY: the kernel has written that many bytes.
+        unsafe { filled.set_len(count) };
+        Ok(filled.freeze().slice(skipped.min(count)..(skipped + bytes).min(count)))
+    }
+
+    async fn allocate(&self, size: u64) -> io::Result<()> {
+        let allocate = Fallocate::new(self.descriptor(), size).build();
+        // SAFETY: it names no memory.
+        let outcome = unsafe { self.ring.run(allocate, self.file.clone()) }.await;
+        outcome.map(drop).map_err(|error| failed("extend", &self.path, error))
+    }
+
+    async fn truncate(&self, size: u64) -> io::Result<()> {
+        let file = self.file.clone();
+        let truncate = move || file.set_len(size).and_then(|()| file.sync_data());
+        let outcome = tokio::task::spawn_blocking(truncate).await?;
+        outcome.map_err(|error| failed("truncate", &self.path, error))
+    }
+}
