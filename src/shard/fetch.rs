@@ -1,17 +1,14 @@
-//! Reads one fetch's share of this shard's partitions, and wakes the fetch when more has come.
+//! Reads one fetch's share of this shard's partitions, and has them watched for more.
 
-use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::Poll;
 
 use futures_util::future::join_all;
-use futures_util::task::AtomicWaker;
 use kafka_protocol::ResponseError;
 use tokio::sync::oneshot;
 
 use super::Shard;
+use super::bell::Bell;
 use super::partition::Partition;
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
 use crate::runtime::Runtime;
@@ -24,12 +21,16 @@ pub struct FetchTarget {
     pub max_bytes: usize,
     /// The partition's place in its fetch.
     pub place: usize,
+    pub is_watched: bool,
 }
 
 #[derive(Clone, Copy)]
 pub struct FetchLimits {
-    pub min_bytes: usize,
     pub max_bytes: usize,
+    /// With less than this, the fetch will wait.
+    pub min_bytes: usize,
+    /// Whether a later fetch may skip the partitions that have had nothing, until they change.
+    pub is_session: bool,
 }
 
 #[derive(Clone)]
@@ -40,6 +41,8 @@ pub struct Fetched {
     pub records: Records,
     /// What counts towards the fetch's `min_bytes`.
     pub available_bytes: usize,
+    /// Whether this read has had the bell watch it.
+    pub is_now_watched: bool,
 }
 
 impl Fetched {
@@ -57,6 +60,7 @@ impl Fetched {
             log_start,
             records: Records::default(),
             available_bytes: 0,
+            is_now_watched: false,
         }
     }
 
@@ -65,62 +69,26 @@ impl Fetched {
     }
 }
 
-/// Counts the bytes that a waiting fetch could return, on any shard, and wakes it at enough.
-pub struct Bell {
-    wanted_bytes: u64,
-    bytes: AtomicU64,
-    waker: AtomicWaker,
-}
-
-impl Bell {
-    /// More than any fetch can wait for.
-    pub const URGENT: usize = i32::MAX as usize;
-
-    pub fn new(wanted_bytes: usize) -> Arc<Self> {
-        let wanted_bytes = wanted_bytes as u64;
-        Arc::new(Self { wanted_bytes, bytes: AtomicU64::new(0), waker: AtomicWaker::new() })
-    }
-
-    /// Returns whether there is enough now.
-    pub fn add(&self, bytes: usize) -> bool {
-        let enough = self.bytes.fetch_add(bytes as u64, Ordering::AcqRel) + bytes as u64
-            >= self.wanted_bytes;
-        if enough {
-            self.waker.wake();
-        }
-        enough
-    }
-
-    pub async fn rung(&self) {
-        poll_fn(|cx| {
-            self.waker.register(cx.waker());
-            let enough = self.bytes.load(Ordering::Acquire) >= self.wanted_bytes;
-            if enough { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
-    }
-}
-
 impl<R: Runtime> Shard<R> {
-    /// Answers with each target's place and result. The limits hold as though the fetch had no other
-    /// shard, so the caller trims the sum. If there is too little, `bell` hears of what follows.
+    /// Answers with each target's result. The limits hold as though the fetch had no other shard, so
+    /// the caller trims the sum. If there is too little, `bell` hears of what follows.
     pub fn fetch(
         &self,
         targets: Vec<FetchTarget>,
         limits: FetchLimits,
-        bell: Option<Arc<Bell>>,
-        reply: oneshot::Sender<Vec<(usize, Fetched)>>,
+        bell: Arc<Bell>,
+        reply: oneshot::Sender<Vec<Fetched>>,
     ) {
         let mut results = Vec::with_capacity(targets.len());
         let mut from_disk = Vec::new();
-        let mut watched = Vec::new();
+        let mut unwatched = Vec::new();
         // What is in hand, and what that becomes at most once the disk has been read.
         let (mut ready_bytes, mut claimed_bytes) = (0, 0);
         for target in &targets {
             let partition = match self.fetchable(target) {
                 Ok(partition) => partition,
                 Err(error) => {
-                    results.push((target.place, Fetched::failed(error)));
+                    results.push(Fetched::failed(error));
                     continue;
                 }
             };
@@ -138,11 +106,16 @@ impl<R: Runtime> Shard<R> {
                 claimed_bytes += room.min(store.bytes_from_at_most(log, target.offset)).max(1);
                 from_disk.push((results.len(), partition.clone(), reading));
             }
-            results.push((target.place, result));
-            watched.push(partition);
+            unwatched.extend((!target.is_watched).then_some((results.len(), partition)));
+            results.push(result);
         }
-        if let Some(bell) = bell.filter(|_| ready_bytes < limits.min_bytes) {
-            watched.iter().for_each(|partition| partition.watch(&bell));
+        for (index, partition) in unwatched {
+            let (target, result) = (&targets[index], &mut results[index]);
+            let is_idle = target.offset >= result.high_watermark;
+            if ready_bytes < limits.min_bytes || (limits.is_session && is_idle) {
+                partition.watch(&bell, target.place);
+                result.is_now_watched = true;
+            }
         }
         if from_disk.is_empty() {
             return drop(reply.send(results));
@@ -154,8 +127,11 @@ impl<R: Runtime> Shard<R> {
             });
             for (index, outcome) in join_all(reads).await {
                 match outcome {
-                    Ok(reading) => results[index].1.fill(reading, targets[index].max_bytes),
-                    Err(error) => results[index].1 = Fetched::failed(error),
+                    Ok(reading) => results[index].fill(reading, targets[index].max_bytes),
+                    Err(error) => {
+                        let is_now_watched = results[index].is_now_watched;
+                        results[index] = Fetched { is_now_watched, ..Fetched::failed(error) };
+                    }
                 }
             }
             let _ = reply.send(results);

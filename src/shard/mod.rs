@@ -3,6 +3,7 @@
 //! Nothing here is shared. Another core reaches a shard by sending it a closure.
 
 mod append;
+mod bell;
 mod control;
 mod deletions;
 mod fetch;
@@ -26,8 +27,9 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Mutex, oneshot};
 
 pub use append::{Acknowledgement, Append, Stored};
+pub use bell::Bell;
 pub use control::{Joining, Outcomes};
-pub use fetch::{Bell, FetchLimits, FetchTarget, Fetched};
+pub use fetch::{FetchLimits, FetchTarget, Fetched};
 pub use groups::{Asked, GroupHome};
 pub use limits::Limits;
 pub use offsets::OffsetQuery;

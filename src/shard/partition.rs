@@ -3,12 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
-use std::sync::{self, Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 
-use super::fetch::Bell;
+use super::bell::{Bell, Watchers};
 use super::replication::{Agenda, Replica, Tick};
 use crate::ids::{LeaderEpoch, Offset};
 use crate::replication::Trust;
@@ -41,7 +41,8 @@ pub struct Partition<R: Runtime> {
     flushes: RefCell<VecDeque<CommitWaiter>>,
     /// Appended, and in none of `commits`. Fetches hear of them when the watermark next rises.
     unannounced_bytes: Cell<usize>,
-    fetches: RefCell<Vec<sync::Weak<Bell>>>,
+    announced_start: Cell<Offset>,
+    fetches: RefCell<Watchers>,
 }
 
 impl<R: Runtime> Partition<R> {
@@ -52,6 +53,7 @@ impl<R: Runtime> Partition<R> {
                 replica: Replica::new(partition.clone(), agenda, trust),
                 is_internal: Cell::new(false),
                 watermark: Cell::new(log.stored_watermark()),
+                announced_start: Cell::new(log.start_offset()),
                 store,
                 log,
                 commits: RefCell::default(),
@@ -124,15 +126,9 @@ impl<R: Runtime> Partition<R> {
         }
     }
 
-    /// Rings `bell` with what is committed from now on, for as long as its fetch waits.
-    pub fn watch(&self, bell: &Arc<Bell>) {
-        let mut fetches = self.fetches.borrow_mut();
-        if fetches.len() == fetches.capacity() {
-            fetches.retain(|bell| bell.strong_count() > 0);
-            let live = fetches.len();
-            fetches.reserve(live);
-        }
-        fetches.push(Arc::downgrade(bell));
+    /// Has `bell` hear, under `place`, of the next change that a fetch would show.
+    pub fn watch(&self, bell: &Arc<Bell>, place: usize) {
+        self.fetches.borrow_mut().add(bell, place);
     }
 
     pub(super) fn raise_watermark(&self, watermark: Offset) {
@@ -172,10 +168,8 @@ impl<R: Runtime> Partition<R> {
         waiter.observer.failed(waiter.ticket, error);
     }
 
-    fn ring(&self, bytes: usize) {
-        self.fetches
-            .borrow_mut()
-            .retain(|bell| bell.upgrade().is_some_and(|bell| !bell.add(bytes)));
+    pub(super) fn ring(&self, bytes: usize) {
+        self.fetches.borrow_mut().ring(bytes);
     }
 }
 
@@ -188,6 +182,10 @@ impl<R: Runtime> LogObserver for Partition<R> {
         self.leads_in().is_some()
     }
 
+    fn is_watched(&self) -> bool {
+        self.fetches.borrow().any()
+    }
+
     fn damage_found(&self) {
         self.ask_for_mending();
     }
@@ -197,6 +195,10 @@ impl<R: Runtime> LogObserver for Partition<R> {
         let next = || self.flushes.borrow_mut().pop_front_if(|waiter| waiter.end <= flushed);
         std::iter::from_fn(next).for_each(drop);
         self.follow_log();
+        let start = self.log.start_offset();
+        if self.announced_start.replace(start) != start {
+            self.ring(0);
+        }
         if self.log.is_deleted() {
             self.turn_away(ResponseError::UnknownTopicOrPartition);
         } else if !self.log.is_writable() {

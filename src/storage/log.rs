@@ -35,6 +35,11 @@ pub trait LogObserver {
     /// Only a leader's log is rolled by age and cut by retention. Every replica compacts.
     fn leads(&self) -> bool;
 
+    /// Whether a reader waits at the log's end.
+    fn is_watched(&self) -> bool {
+        false
+    }
+
     /// A reader has met a corrupt spot that was not known.
     fn damage_found(&self) {}
 }

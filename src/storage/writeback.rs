@@ -127,9 +127,12 @@ impl<R: Runtime> Store<R> {
     }
 
     fn mark_written(&self, log: &Log, end: Offset) {
+        let observer = log.observer();
         let mut state = log.state.borrow_mut();
         let now = self.runtime.now();
-        let follower = state.follower.filter(|(seen, _)| now - *seen < FOLLOWED_WITHIN);
+        let is_watched = || observer.is_some_and(|observer| observer.is_watched());
+        let follower =
+            state.follower.filter(|(seen, _)| now - *seen < FOLLOWED_WITHIN || is_watched());
         let before = state.tail.bytes();
         while let Some(chunk) = state.tail.pop_below(end) {
             state.written = (chunk.segment, chunk.end_position());

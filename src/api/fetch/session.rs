@@ -2,18 +2,22 @@
 //!
 //! A session belongs to its connection. A client that reconnects is told that its session is gone,
 //! and starts another, as it must when Kafka has evicted one.
+//!
+//! A partition that has nothing for the client rests: no fetch looks at it until the client asks for
+//! something else of it, or the session's bell says that it has changed.
 
 use std::cell::Cell;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::FxBuildHasher;
 
 use crate::api::topic_ref::{TopicRef, known_epoch};
 use crate::ids::{LeaderEpoch, Offset};
 use crate::runtime::Runtime;
-use crate::shard::Fetched;
+use crate::shard::{Bell, Fetched};
 
 const FIRST_VERSION_WITH_IDS: i16 = 13;
 const NO_SESSION: i32 = 0;
@@ -31,9 +35,13 @@ pub struct Wish {
     pub leader_epoch: Option<LeaderEpoch>,
     pub offset: Offset,
     pub max_bytes: usize,
+    /// Whether the bell will hear of its next change.
+    pub is_watched: bool,
     /// The high watermark and log start that the client was last told.
     told: Option<(Offset, Offset)>,
-    just_served: bool,
+    is_due: bool,
+    /// The client has taken it out of the session. It keeps its place, which the bell may name.
+    is_forgotten: bool,
 }
 
 pub struct FetchSession {
@@ -41,6 +49,10 @@ pub struct FetchSession {
     next_epoch: i32,
     by_id: bool,
     partitions: IndexMap<Key, Wish, FxBuildHasher>,
+    forgotten_count: usize,
+    /// The places of the partitions that do not rest, in the order in which they are read.
+    due: Vec<usize>,
+    bell: Arc<Bell>,
     bytes: usize,
     /// Whether there is memory for it to stay, or to wait.
     fits: bool,
@@ -66,6 +78,9 @@ impl FetchSession {
             next_epoch: OPENING_EPOCH,
             by_id,
             partitions: IndexMap::default(),
+            forgotten_count: 0,
+            due: Vec::new(),
+            bell: Arc::default(),
             bytes: 0,
             fits: true,
         };
@@ -94,32 +109,61 @@ impl FetchSession {
     }
 
     fn update(&mut self, request: &FetchRequest) {
-        let known = self.len();
+        if self.partitions.is_empty() {
+            self.partitions.reserve(request.topics.iter().map(|it| it.partitions.len()).sum());
+        }
         for topic in &request.topics {
             let reference = TopicRef::new(self.by_id, &topic.topic, topic.topic_id);
             for asked in &topic.partitions {
-                let wish = self.partitions.entry((reference.clone(), asked.partition)).or_default();
+                let entry = self.partitions.entry((reference.clone(), asked.partition));
+                let place = entry.index();
+                let wish = entry.or_insert_with(|| {
+                    self.bytes += partition_bytes(&reference);
+                    Wish::default()
+                });
+                self.forgotten_count -= usize::from(std::mem::take(&mut wish.is_forgotten));
                 wish.leader_epoch = known_epoch(asked.current_leader_epoch);
                 wish.offset = Offset(asked.fetch_offset);
                 wish.max_bytes = asked.partition_max_bytes.max(0) as usize;
+                self.rouse(place);
             }
         }
-        let forgotten = request.forgotten_topics_data.iter().flat_map(|topic| {
+        for topic in &request.forgotten_topics_data {
             let reference = TopicRef::new(self.by_id, &topic.topic, topic.topic_id);
-            topic.partitions.iter().map(move |&index| (reference.clone(), index))
+            topic.partitions.iter().for_each(|&index| self.forget(&(reference.clone(), index)));
+        }
+        if 2 * self.forgotten_count > self.partitions.len() {
+            self.drop_forgotten();
+        }
+        self.due.retain(|&place| {
+            let wish = &mut self.partitions[place];
+            wish.is_due = !wish.is_forgotten;
+            wish.is_due
         });
-        let forgotten: FxHashSet<Key> = forgotten.collect();
-        if !forgotten.is_empty() {
-            self.partitions.retain(|key, _| !forgotten.contains(key));
-            self.partitions.shrink_to(2 * self.len());
+    }
+
+    fn rouse(&mut self, place: usize) {
+        let wish = &mut self.partitions[place];
+        if !wish.is_forgotten && !std::mem::replace(&mut wish.is_due, true) {
+            self.due.push(place);
         }
-        if self.len() != known || !forgotten.is_empty() {
-            let names = self.partitions.keys().map(|(topic, _)| match topic {
-                TopicRef::Name(name) => name.len(),
-                TopicRef::Id(_) => 0,
-            });
-            self.bytes = self.len() * PARTITION_BYTES + names.sum::<usize>();
+    }
+
+    fn forget(&mut self, key: &Key) {
+        if let Some(wish) = self.partitions.get_mut(key).filter(|wish| !wish.is_forgotten) {
+            (wish.is_forgotten, wish.told) = (true, None);
+            self.forgotten_count += 1;
         }
+    }
+
+    /// The others get new places, and so a new bell.
+    fn drop_forgotten(&mut self) {
+        self.partitions.retain(|_, wish| !wish.is_forgotten);
+        self.partitions.shrink_to_fit();
+        self.partitions.values_mut().for_each(|it| (it.is_watched, it.is_due) = (false, true));
+        self.due = (0..self.partitions.len()).collect();
+        (self.forgotten_count, self.bell) = (0, Arc::default());
+        self.bytes = self.partitions.keys().map(|(topic, _)| partition_bytes(topic)).sum();
     }
 
     pub fn bytes(&self) -> usize {
@@ -134,37 +178,70 @@ impl FetchSession {
         self.id
     }
 
-    pub fn len(&self) -> usize {
-        self.partitions.len()
+    pub fn is_kept(&self) -> bool {
+        self.id != NO_SESSION
     }
 
-    pub fn partitions(&self) -> impl Iterator<Item = (&Key, &Wish)> {
-        self.partitions.iter()
+    pub fn bell(&self) -> &Arc<Bell> {
+        &self.bell
+    }
+
+    /// Ends the rest of the partitions that have changed, and has the bell count to `wanted_bytes`.
+    pub fn take_changes(&mut self, wanted_bytes: usize) {
+        for place in self.bell.take_changed(wanted_bytes) {
+            self.partitions[place].is_watched = false;
+            self.rouse(place);
+        }
+    }
+
+    /// The partitions to read, each with its place. Results come in this order.
+    pub fn due(&self) -> impl ExactSizeIterator<Item = (usize, &Key, &Wish)> {
+        self.due.iter().map(|&place| {
+            let (key, wish) = self.partitions.get_index(place).expect("it is a place");
+            (place, key, wish)
+        })
+    }
+
+    pub fn note_watched(&mut self, results: &[Fetched]) {
+        for (&place, result) in self.due.iter().zip(results) {
+            self.partitions[place].is_watched |= result.is_now_watched;
+        }
     }
 
     /// The results that tell the client something new.
     pub fn to_report<'a>(&'a self, results: &'a [Fetched]) -> Vec<(&'a Key, &'a Fetched)> {
-        let news = self.partitions().zip(results).filter(|((_, wish), result)| {
+        let news = self.due().zip(results).filter(|((_, _, wish), result)| {
             result.error.is_some()
                 || result.records.bytes() > 0
                 || wish.told != Some((result.high_watermark, result.log_start))
         });
-        news.map(|((key, _), result)| (key, result)).collect()
+        news.map(|((_, key, _), result)| (key, result)).collect()
     }
 
     /// Notes what was reported, and keeps the session if it is one.
     pub fn close(mut self, kept: &Cell<Option<Self>>, results: &[Fetched]) {
-        if self.id == NO_SESSION {
+        if !self.is_kept() {
             return;
         }
-        for (wish, result) in self.partitions.values_mut().zip(results) {
-            wish.told = Some((result.high_watermark, result.log_start));
-            wish.just_served = result.records.bytes() > 0;
-        }
         // Those that were served go to the back, so that none starves behind a full reply.
-        if !self.partitions.values().is_sorted_by_key(|wish| wish.just_served) {
-            self.partitions.sort_by_key(|_, wish| wish.just_served);
-        }
+        let (mut results, mut served) = (results.iter(), Vec::new());
+        self.due.retain(|&place| {
+            let (wish, result) = (&mut self.partitions[place], results.next().expect("one each"));
+            wish.told = Some((result.high_watermark, result.log_start));
+            let is_idle = result.error.is_none() && wish.offset >= result.high_watermark;
+            wish.is_due = !(is_idle && wish.is_watched);
+            let was_served = result.records.bytes() > 0;
+            served.extend(was_served.then_some(place));
+            wish.is_due && !was_served
+        });
+        self.due.append(&mut served);
         kept.set(Some(self));
+    }
+}
+
+fn partition_bytes(topic: &TopicRef) -> usize {
+    match topic {
+        TopicRef::Name(name) => PARTITION_BYTES + name.len(),
+        TopicRef::Id(_) => PARTITION_BYTES,
     }
 }

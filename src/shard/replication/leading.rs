@@ -201,7 +201,10 @@ impl<R: Runtime> Partition<R> {
         });
         self.queue_feeds(Feed::has_step);
         match self.is_stranded() {
-            true => self.give_up_on_commits(Tick::NEVER, NotLeaderOrFollower),
+            true => {
+                self.give_up_on_commits(Tick::NEVER, NotLeaderOrFollower);
+                self.ring(0);
+            }
             false => self.give_up_on_commits(now, RequestTimedOut),
         }
         is_busy == Some(true)
