@@ -33,6 +33,7 @@ const FIRST_VERSION_WITH_IDS: i16 = 13;
 const ACKS_ALL: i16 = -1;
 
 /// Where an append's outcome goes in the response.
+#[derive(Clone, Copy)]
 struct Slot {
     topic: usize,
     partition: usize,

@@ -8,6 +8,7 @@ mod budget;
 mod deadlines;
 pub mod linux;
 mod mailbox;
+mod signal;
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
@@ -21,6 +22,7 @@ pub use blocks::{BLOCK_BYTES, Blocks};
 pub use budget::{Budget, Charge};
 pub use deadlines::{Deadlines, Sleep};
 pub use mailbox::{Inbox, Mailbox, mailbox};
+pub use signal::Signal;
 
 /// One core's executor. A handle never leaves its thread.
 pub trait Runtime: FileSystem + Clone + 'static {
@@ -145,11 +147,29 @@ pub enum Flush {
     No,
 }
 
+/// Tells one file system from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Volume(pub u64);
+
 /// A file that bypasses the page cache.
 pub trait DirectFile: 'static {
-    /// Writes at a multiple of [`BLOCK_BYTES`], and returns once the bytes are flushed. Until then
-    /// any of its sectors may reach the disk. Dropping the future does not undo the write.
-    fn write(&self, position: u64, blocks: Blocks) -> impl Future<Output = io::Result<()>>;
+    /// Writes at a multiple of [`BLOCK_BYTES`]. Until the bytes are flushed, any of their sectors
+    /// may reach the disk. Dropping the future does not undo the write.
+    fn write(
+        &self,
+        position: u64,
+        blocks: Blocks,
+        flush: Flush,
+    ) -> impl Future<Output = io::Result<()>>;
+
+    /// Flushes all that has been written to the file.
+    fn flush(&self) -> impl Future<Output = io::Result<()>>;
+
+    /// The file system that holds it, if [`DirectFile::flush_volume`] can be relied on there.
+    fn volume(&self) -> Option<Volume>;
+
+    /// Flushes all files of its volume, and fails if a write to any has since this one was opened.
+    fn flush_volume(&self) -> impl Future<Output = io::Result<()>>;
 
     /// Reads any range. The result is short only at the end of the file.
     fn read(&self, position: u64, bytes: usize) -> impl Future<Output = io::Result<Bytes>>;

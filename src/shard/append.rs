@@ -9,11 +9,11 @@ use kafka_protocol::ResponseError;
 use tokio::sync::oneshot;
 
 use super::Shard;
-use super::partition::{CommitObserver, CommitWaiter};
+use super::partition::{CommitObserver, CommitWaiter, Partition};
 use crate::ids::{Offset, PartitionId};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
-use crate::storage::{AppendError, Room, SequenceError};
+use crate::storage::{AppendError, Appended, Room, SequenceError};
 
 const DISK_IS_FULL: &str = "The broker's disk is full. It takes records again once there is room.";
 
@@ -62,9 +62,9 @@ impl<T> Drop for Pending<T> {
 }
 
 impl<R: Runtime> Shard<R> {
-    pub fn append<T: 'static>(
+    pub fn append<T: Copy + 'static>(
         &self,
-        appends: Vec<Append<T>>,
+        mut appends: Vec<Append<T>>,
         acknowledgement: Acknowledgement,
         reply: oneshot::Sender<Outcomes<T>>,
     ) {
@@ -75,33 +75,39 @@ impl<R: Runtime> Shard<R> {
             Acknowledgement::Flushed => None,
             Acknowledgement::Committed { timeout } => Some(self.agenda.after(timeout)),
         };
-        for (ticket, Append { partition, batch, tag }) in appends.into_iter().enumerate() {
-            // It may fail as soon as it waits, so its outcome has a place before that.
-            let mut waiter = None;
-            let outcome = self.partition(partition).map_err(unavailable).and_then(|partition| {
-                let (log, bytes) = (&partition.log, batch.len());
-                let not_leader = || unavailable(ResponseError::NotLeaderOrFollower);
-                let can_answer = deadline.is_none() || !partition.is_stranded();
-                let epoch = partition.leads_in().filter(|_| can_answer).ok_or_else(not_leader)?;
-                if partition.room() < Room::ForAll && log.is_writable() {
-                    return Err(Refusal::new(ResponseError::KafkaStorageError, DISK_IS_FULL));
-                }
-                let appended = (partition.append(batch, epoch, now_ms))
-                    .map_err(|cause| self.refusal(cause, log.id()))?;
-                let (end, observer) = (appended.end, pending.clone());
-                waiter = Some((partition.clone(), CommitWaiter { end, bytes, observer, ticket }));
-                let (base, max_timestamp) = (appended.base, appended.max_timestamp);
-                Ok(Stored { base, max_timestamp, log_start: log.start_offset() })
+        for (ticket, Append { partition, batch, tag }) in appends.iter_mut().enumerate() {
+            let bytes = batch.len();
+            let appended = self.append_one(*partition, batch, deadline.is_some(), now_ms);
+            let stored = appended.as_ref().map_err(Refusal::clone).map(|(partition, appended)| {
+                let Appended { base, max_timestamp, .. } = *appended;
+                Stored { base, max_timestamp, log_start: partition.log.start_offset() }
             });
-            pending.outcomes.borrow_mut().push((tag, outcome));
-            match (waiter, deadline) {
-                (Some((partition, waiter)), Some(deadline)) => {
-                    partition.await_commit(waiter, deadline)
-                }
-                (Some((partition, waiter)), None) => partition.await_flush(waiter),
-                (None, _) => {}
+            // It may fail as soon as it waits, so its outcome has a place before that.
+            pending.outcomes.borrow_mut().push((*tag, stored));
+            let Ok((partition, Appended { end, .. })) = appended else { continue };
+            let waiter = CommitWaiter { end, bytes, observer: pending.clone(), ticket };
+            match deadline {
+                Some(deadline) => partition.await_commit(waiter, deadline),
+                None => partition.await_flush(waiter),
             }
         }
+    }
+
+    fn append_one(
+        &self,
+        id: PartitionId,
+        batch: &mut Bytes,
+        awaits_followers: bool,
+        now_ms: i64,
+    ) -> Result<(Rc<Partition<R>>, Appended), Refusal> {
+        let partition = self.partition(id).map_err(unavailable)?;
+        let epoch = partition.leads_in().filter(|_| !awaits_followers || !partition.is_stranded());
+        let epoch = epoch.ok_or_else(|| unavailable(ResponseError::NotLeaderOrFollower))?;
+        if partition.room() < Room::ForAll && partition.log.is_writable() {
+            return Err(Refusal::new(ResponseError::KafkaStorageError, DISK_IS_FULL));
+        }
+        let appended = partition.append(batch, epoch, now_ms).map_err(|it| self.refusal(it, id))?;
+        Ok((partition, appended))
     }
 
     fn refusal(&self, cause: AppendError, partition: PartitionId) -> Refusal {

@@ -11,6 +11,8 @@ use crate::storage::StoreLimits;
 const BYPASS_BYTES: usize = 128 << 10;
 /// The larger the journal, the longer a recovery takes.
 const MAX_JOURNAL_BYTES: usize = 512 << 20;
+/// With fewer it is not worth flushing what other programs have written too.
+const LOGS_TO_FLUSH_TOGETHER: usize = 128;
 const MAX_WINDOW_BYTES: usize = 16 << 20;
 const MAX_OPEN_SEGMENTS: usize = 8192;
 /// Covers a store's journal files, the files that it opens for a moment, and its executor's own.
@@ -81,6 +83,7 @@ impl Limits {
                 cache_bytes: 4 * eighth / directories - unwritten_bytes,
                 bypass_bytes: BYPASS_BYTES,
                 journal_bytes: (2 * unwritten_bytes).max(8 * BYPASS_BYTES),
+                logs_to_flush_together: LOGS_TO_FLUSH_TOGETHER,
                 open_files: NonZeroUsize::new(open_files).unwrap_or(NonZeroUsize::MIN),
                 compaction_bytes: (config.cleaner_buffer_bytes / shards).min(eighth / 2)
                     / directories,

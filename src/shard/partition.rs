@@ -102,7 +102,7 @@ impl<R: Runtime> Partition<R> {
     /// Appends as the leader of `epoch`. The followers get the batch while it is being flushed.
     pub fn append(
         &self,
-        batch: Bytes,
+        batch: &mut Bytes,
         epoch: LeaderEpoch,
         now_ms: i64,
     ) -> Result<Appended, AppendError> {

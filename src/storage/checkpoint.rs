@@ -3,7 +3,6 @@
 //!
 //! The file is a CRC-32, its format, the first sequence to replay, and each log's summary, in postcard.
 
-use std::cell::RefCell;
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
@@ -11,10 +10,12 @@ use std::time::Duration;
 
 use futures_lite::FutureExt;
 
-use super::concurrent::{CONCURRENT_LOGS, CONCURRENT_LOGS_UNATTENDED, for_each};
+use super::concurrent::{CONCURRENT_LOGS, for_each};
+use super::deferred::DeferredFlushes;
 use super::format1;
 use super::layout::invalid;
 use super::log::Log;
+use super::pace::Tempo;
 use super::store::Store;
 use super::summary::Summary;
 use super::tidy::Shape;
@@ -85,7 +86,7 @@ impl<R: Runtime> Store<R> {
     /// Sees to it that a checkpoint follows, and at once if memory or the journal is running out.
     pub(super) fn note_change(&self) {
         if !self.changed_since_checkpoint.replace(true) || self.checkpoint_is_urgent() {
-            self.checkpoint_wanted.notify_one();
+            self.checkpoint_wanted.raise();
         }
     }
 
@@ -101,20 +102,20 @@ impl<R: Runtime> Store<R> {
     pub(super) async fn checkpoint_forever(self: Rc<Self>) {
         while !self.failed.get() {
             while !self.changed_since_checkpoint.get() {
-                self.checkpoint_wanted.notified().await;
+                self.checkpoint_wanted.raised().await;
             }
             let urgent = async {
                 while !self.checkpoint_is_urgent() {
-                    self.checkpoint_wanted.notified().await;
+                    self.checkpoint_wanted.raised().await;
                 }
             };
             urgent.or(self.runtime.sleep(DELAY + DELAY_PER_LOG * self.log_count() as u32)).await;
-            self.check(self.checkpoint(CONCURRENT_LOGS).await);
+            self.check(self.checkpoint(Tempo::Gentle).await);
         }
     }
 
     /// Returns once a checkpoint that began after the call is durable. Callers share one if they can.
-    pub(super) async fn checkpoint(&self, concurrency: usize) -> io::Result<()> {
+    pub(super) async fn checkpoint(&self, tempo: Tempo) -> io::Result<()> {
         let begun_before = self.checkpoints_begun.get();
         let _alone = self.checkpointing.lock().await;
         if self.checkpoints_begun.get() > begun_before {
@@ -122,33 +123,8 @@ impl<R: Runtime> Store<R> {
         }
         self.checkpoints_begun.set(begun_before + 1);
         self.changed_since_checkpoint.set(false);
-        // Earlier frames hold only what is in the tails now, or has left them for the segments.
-        let replay_from = self.journal.next_sequence();
-        let contents = RefCell::new(Checkpoint::opening(replay_from));
-        let reshaped = RefCell::new(Vec::new());
-        for_each(self.logs(), concurrency, async |log| {
-            self.runtime.yield_if_due().await;
-            if !log.state.borrow().is_tidy() {
-                let shape = Shape::of(&log.state.borrow().summary);
-                reshaped.borrow_mut().push((log.clone(), log.shape(), shape));
-            }
-            let end = self.summarise(&log, &mut contents.borrow_mut());
-            self.write_tail(&log, end).await?;
-            if self.may_reshape(&log) {
-                self.drop_segments_below_start(&log);
-            }
-            self.when_room(async || self.save_indexes(&log, false).await).await
-        })
-        .await?;
-        self.unless_failed()?;
-        self.count_producers();
-        let contents = Checkpoint::seal(contents.into_inner());
-        let replace =
-            async || self.runtime.replace_file(&self.checkpoint_path, contents.clone()).await;
-        self.when_room(replace).await?;
-        self.journal.release_before(replay_from);
-
-        for_each(reshaped.into_inner(), concurrency, async |(log, count, shape)| {
+        let reshaped = self.keeping_pace(self.log_count(), self.record_all(tempo)).await?;
+        for_each(reshaped, CONCURRENT_LOGS, async |(log, count, shape)| {
             let files = log.files.lock().await;
             if log.is_writable() {
                 if files.directory_exists {
@@ -163,6 +139,46 @@ impl<R: Runtime> Store<R> {
             Ok(())
         })
         .await
+    }
+
+    /// Returns the logs whose files must follow a new shape.
+    async fn record_all(&self, tempo: Tempo) -> io::Result<Vec<(Rc<Log>, u64, Shape)>> {
+        // Earlier frames hold only what is in the tails now, or has left them for the segments.
+        let replay_from = self.journal.next_sequence();
+        let mut contents = Checkpoint::opening(replay_from);
+        let (mut ends, mut reshaped, mut unwritten_logs) = (Vec::new(), Vec::new(), 0);
+        for log in self.logs() {
+            self.runtime.yield_if_due().await;
+            let end = self.summarise(&log, &mut contents);
+            let state = log.state.borrow();
+            if !state.is_tidy() {
+                reshaped.push((log.clone(), state.shape, Shape::of(&state.summary)));
+            }
+            unwritten_logs += usize::from(state.tail.bytes() > 0);
+            ends.push((log.clone(), end));
+        }
+        let deferred = DeferredFlushes::new();
+        let defers = unwritten_logs >= self.limits.logs_to_flush_together;
+        for_each(ends, CONCURRENT_LOGS, async |(log, end)| {
+            self.runtime.yield_if_due().await;
+            let bytes = log.state.borrow().tail.bytes();
+            let write = self.write_tail_with(&log, end, defers.then_some(&deferred));
+            self.paced(tempo, bytes, write).await?;
+            if self.may_reshape(&log) {
+                self.drop_segments_below_start(&log);
+            }
+            self.when_room(async || self.save_indexes(&log, false).await).await
+        })
+        .await?;
+        deferred.flush().await?;
+        self.unless_failed()?;
+        self.count_producers();
+        let contents = Checkpoint::seal(contents);
+        let replace =
+            async || self.runtime.replace_file(&self.checkpoint_path, contents.clone()).await;
+        self.when_room(replace).await?;
+        self.journal.release_before(replay_from);
+        Ok(reshaped)
     }
 
     pub(super) fn unless_failed(&self) -> io::Result<()> {
@@ -190,13 +206,14 @@ impl<R: Runtime> Store<R> {
             files.partial_block = None;
         }
         Checkpoint::add(contents, summary);
+        state.tail.seal();
         summary.end
     }
 
     /// Leaves every segment whole, unpadded and indexed, and no journal. No append may follow.
     pub async fn close(&self) -> io::Result<()> {
         self.closing.set(true);
-        for_each(self.logs(), CONCURRENT_LOGS_UNATTENDED, async |log| {
+        for_each(self.logs(), CONCURRENT_LOGS, async |log| {
             self.write_tail(&log, log.end_offset()).await?;
             if log.is_writable() {
                 self.drop_segments_below_start(&log);
@@ -205,7 +222,7 @@ impl<R: Runtime> Store<R> {
             self.save_indexes(&log, true).await
         })
         .await?;
-        self.checkpoint(CONCURRENT_LOGS_UNATTENDED).await?;
+        self.checkpoint(Tempo::Full).await?;
         self.journal.remove_files().await
     }
 }

@@ -36,11 +36,11 @@ impl Share {
 
 impl<R: Runtime> Store<R> {
     /// Appends a validated batch, or finds that it is a retry of one that the log has. It is
-    /// durable once the log's flushed offset has reached the returned end.
+    /// durable once the log's flushed offset has reached the returned end. The log may take `batch`.
     pub fn append(
         self: &Rc<Self>,
         log: &Rc<Log>,
-        batch: Bytes,
+        batch: &mut Bytes,
         epoch: LeaderEpoch,
         now_ms: i64,
     ) -> Result<Appended, AppendError> {
@@ -48,7 +48,7 @@ impl<R: Runtime> Store<R> {
         if !state.takes_appends() {
             return Err(AppendError::Offline);
         }
-        let header = BatchHeader::parse(&batch).expect("the batch has been validated");
+        let header = BatchHeader::parse(batch).expect("the batch has been validated");
         let log_is_new = state.summary.end == Offset(0);
         if let Some(stored) = state.summary.producers.check(header, log_is_new)? {
             let (base, max_timestamp) = (stored.base_offset, stored.max_timestamp);
@@ -79,7 +79,7 @@ impl<R: Runtime> Store<R> {
         }
         // A log with nothing to commit only wants its end noted in the next journal write.
         if state.uncommitted_bytes > 0 {
-            self.commit_wanted.notify_one();
+            self.commit_wanted.raise();
         }
     }
 
@@ -95,11 +95,8 @@ impl<R: Runtime> Store<R> {
     pub(super) async fn commit_forever(self: Rc<Self>) {
         self.journal.keep_a_spare();
         while !self.failed.get() {
-            self.commit_wanted.notified().await;
-            // Holding back acknowledgements is what slows producers to the speed of the segments.
-            while self.unwritten_bytes.get() > self.unwritten_limit() {
-                self.tail_written.notified().await;
-            }
+            self.commit_wanted.raised().await;
+            self.await_checkpoint().await;
             // Nothing is submitted until the tasks that are ready have run, so let them join in.
             yield_now().await;
             self.check(self.commit().await);
@@ -156,7 +153,7 @@ impl<R: Runtime> Store<R> {
             };
             let Some(left) = room.checked_sub(share.entry_bytes()) else {
                 queue.push_front(log.clone());
-                self.commit_wanted.notify_one();
+                self.commit_wanted.raise();
                 break;
             };
             state.in_commit_queue = false;

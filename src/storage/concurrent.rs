@@ -5,10 +5,7 @@ use std::io;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-/// More writes than this in flight would queue ahead of commits in the device.
-pub const CONCURRENT_LOGS: usize = 8;
-/// While no client waits for a commit, only the total time matters.
-pub const CONCURRENT_LOGS_UNATTENDED: usize = 64;
+pub const CONCURRENT_LOGS: usize = 64;
 
 /// Runs `action` on several items at a time, until the first error.
 pub async fn for_each<T>(

@@ -9,9 +9,9 @@
 use std::io;
 use std::rc::Rc;
 
-use super::concurrent::CONCURRENT_LOGS_UNATTENDED;
 use super::layout::{self, SegmentFile};
 use super::log::{FileEnd, Log};
+use super::pace::Tempo;
 use super::segment::Segment;
 use super::store::Store;
 use super::summary::Summary;
@@ -134,7 +134,7 @@ impl<R: Runtime> Store<R> {
 
     /// Returns once a checkpoint holds the log as it is now. A leader waits for this, so it hurries.
     pub(super) async fn record(&self, log: &Log) -> io::Result<()> {
-        self.checkpoint(CONCURRENT_LOGS_UNATTENDED).await.inspect_err(|error| self.fail(error))?;
+        self.checkpoint(Tempo::Full).await.inspect_err(|error| self.fail(error))?;
         unless_offline(log)
     }
 }

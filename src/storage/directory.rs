@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use tokio::sync::OnceCell;
 
 use super::checkpoint::Checkpoint;
-use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
+use super::concurrent::{CONCURRENT_LOGS, for_each};
 use super::journal;
 use super::label::Label;
 use super::layout::{self, DELETED_SUFFIX, PARTITION_METADATA};
@@ -149,7 +149,7 @@ impl DataDirectory {
         let partitions = RefCell::new(Vec::new());
         let entries = runtime.list_directory(root).await?;
         let directories = entries.into_iter().filter(|entry| entry.is_directory);
-        for_each(directories, CONCURRENT_LOGS_UNATTENDED, async |entry| {
+        for_each(directories, CONCURRENT_LOGS, async |entry| {
             let found = survey(runtime, root, &entry.name, catalog, &has_files).await?;
             partitions.borrow_mut().extend(found);
             Ok(())

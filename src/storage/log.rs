@@ -123,6 +123,8 @@ pub struct FileEnd {
     pub file_size: u64,
     /// The data in the last block, which the next write repeats. Dropped while the log is idle.
     pub partial_block: Option<Vec<u8>>,
+    /// A write's flush was left to its checkpoint, which may not have come to that yet.
+    pub has_deferred_flush: bool,
 }
 
 impl LogState {
@@ -135,7 +137,7 @@ impl LogState {
     }
 
     /// Appends a batch that is valid and in sequence.
-    pub fn push(&mut self, batch: Bytes, epoch: LeaderEpoch, now_ms: i64) -> Appended {
+    pub fn push(&mut self, batch: &mut Bytes, epoch: LeaderEpoch, now_ms: i64) -> Appended {
         let base = self.summary.end;
         let mut stamped = [0; HEADER_BYTES];
         stamped.copy_from_slice(&batch[..HEADER_BYTES]);

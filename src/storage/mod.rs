@@ -2,7 +2,8 @@
 //!
 //! An append lands in its log's tail in memory. `commit` makes it durable, through the journal
 //! or, when it is large, through `writeback` into its segment. A `checkpoint` writes all tails
-//! to their segments and frees the journal; `recovery` starts from the last one.
+//! to their segments and frees the journal, at a `pace` that spares commits;
+//! `recovery` starts from the last one.
 //! `retention` and `compaction` shrink a log, and `tidy` then has its files follow.
 //! `space` keeps the disk from filling up.
 //!
@@ -24,6 +25,7 @@ mod config;
 mod copy;
 mod cut;
 mod damage;
+mod deferred;
 pub mod directory;
 mod format1;
 pub mod identity;
@@ -36,6 +38,7 @@ mod loan;
 mod log;
 mod outline;
 mod overhead;
+mod pace;
 mod producers;
 mod read;
 mod recovering;

@@ -11,11 +11,12 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::checkpoint::Checkpoint;
-use super::concurrent::{CONCURRENT_LOGS_UNATTENDED, for_each};
+use super::concurrent::{CONCURRENT_LOGS, for_each};
 use super::directory::DataDirectory;
 use super::journal::{self, Entry};
 use super::layout::{self, SegmentFile};
 use super::log::{FileEnd, Log, LogSpec, Status};
+use super::pace::Tempo;
 use super::producers::Producers;
 use super::recovering::Recovering;
 use super::scan::{Rest, scan_segment};
@@ -119,7 +120,7 @@ impl<R: Runtime> Store<R> {
             !journals.is_empty() && journals.iter().all(|(.., from)| from.is_some());
 
         let logs = RefCell::new(BTreeMap::new());
-        for_each(evidence, CONCURRENT_LOGS_UNATTENDED, async |(id, evidence)| {
+        for_each(evidence, CONCURRENT_LOGS, async |(id, evidence)| {
             if let Claim::Ours(spec) = claim(id) {
                 let recovering = store.open_log(spec, evidence, flushes_known, recourse).await?;
                 logs.borrow_mut().insert(id, recovering);
@@ -154,11 +155,8 @@ impl<R: Runtime> Store<R> {
             hole.map_or(Ok(()), &mut tolerate)?;
         }
 
-        for_each(logs.into_values(), CONCURRENT_LOGS_UNATTENDED, async |log| {
-            store.settle(log).await
-        })
-        .await?;
-        store.checkpoint(CONCURRENT_LOGS_UNATTENDED).await?;
+        for_each(logs.into_values(), CONCURRENT_LOGS, async |log| store.settle(log).await).await?;
+        store.checkpoint(Tempo::Full).await?;
         store.measure().await;
         Ok(Recovered { store, found_unknown, lost_track })
     }
@@ -211,7 +209,7 @@ impl<R: Runtime> Store<R> {
             directory_exists,
             file_exists: file_size.is_some(),
             file_size: file_size.unwrap_or(0),
-            partial_block: None,
+            ..FileEnd::default()
         };
         log.state.borrow_mut().restore(summary);
         let known_flushed = checkpointed.end.max(checkpointed.damaged_below.unwrap_or_default());
@@ -302,8 +300,10 @@ impl<R: Runtime> Store<R> {
                 self.segment_file(&log, base, false).await?.truncate(files.file_size).await?;
                 self.runtime.flush_directory(&log.directory).await?;
             }
-            let replayed = log.state.borrow().tail.bytes();
-            self.unwritten_bytes.set(self.unwritten_bytes.get() + replayed);
+            // The last run's journal holds the tail until the first checkpoint has ended.
+            let state = &mut *log.state.borrow_mut();
+            (state.flushed, state.uncommitted_bytes) = (state.summary.end, 0);
+            self.unwritten_bytes.update(|bytes| bytes + state.tail.bytes());
             return Ok(());
         };
 

@@ -7,10 +7,10 @@
 use std::io;
 use std::rc::Rc;
 
-use super::concurrent::CONCURRENT_LOGS_UNATTENDED;
 use super::cut::offline;
 use super::directory;
 use super::log::{FileEnd, Log, Status};
+use super::pace::Tempo;
 use super::store::Store;
 use super::summary::Summary;
 use crate::ids::Offset;
@@ -29,7 +29,7 @@ impl<R: Runtime> Store<R> {
             let summary = &mut log.state.borrow_mut().summary;
             summary.damaged_below.get_or_insert(summary.end);
         }
-        self.checkpoint(CONCURRENT_LOGS_UNATTENDED).await
+        self.checkpoint(Tempo::Full).await
     }
 
     /// Durably ends the doubt about a log that is not damaged.
@@ -72,7 +72,7 @@ impl<R: Runtime> Store<R> {
             state.shape_on_disk = state.shape;
         }
         // The journal's entries of the new generation count only after this.
-        self.checkpoint(CONCURRENT_LOGS_UNATTENDED).await.inspect_err(|error| self.fail(error))?;
+        self.checkpoint(Tempo::Full).await.inspect_err(|error| self.fail(error))?;
         if !is_able() {
             return Err(offline(log));
         }

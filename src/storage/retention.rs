@@ -7,8 +7,8 @@
 use std::io;
 use std::rc::Rc;
 
-use super::concurrent::CONCURRENT_LOGS;
 use super::log::{Log, LogState};
+use super::pace::Tempo;
 use super::store::Store;
 use crate::ids::Offset;
 use crate::runtime::Runtime;
@@ -50,7 +50,7 @@ impl<R: Runtime> Store<R> {
         if self.may_reshape(log) {
             let generation = log.generation();
             self.raise_start(log, start);
-            let recorded = self.check(self.checkpoint(CONCURRENT_LOGS).await).is_some();
+            let recorded = self.check(self.checkpoint(Tempo::Gentle).await).is_some();
             if recorded && log.is_writable() && log.generation() == generation {
                 let durable_start = &mut log.state.borrow_mut().durable_start;
                 *durable_start = start.max(*durable_start);

@@ -13,12 +13,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
-use tokio::sync::Notify;
 
 use super::directory::DataDirectory;
 use super::log::LogState;
 use super::store::Store;
-use crate::runtime::{BLOCK_BYTES, Runtime, Space};
+use crate::runtime::{BLOCK_BYTES, Runtime, Signal, Space};
 
 const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(250);
@@ -55,7 +54,7 @@ pub struct Gauge {
     is_running: Cell<bool>,
     /// What the logs' observers have heard, unless one of them has seen something else since.
     announced: Cell<Option<Room>>,
-    wake: Notify,
+    wake: Signal,
 }
 
 impl Gauge {
@@ -69,7 +68,7 @@ impl Gauge {
             waiting_writes: Cell::new(0),
             is_running: Cell::new(false),
             announced: Cell::new(Some(Room::ForAll)),
-            wake: Notify::new(),
+            wake: Signal::default(),
         }
     }
 
@@ -95,7 +94,7 @@ impl Gauge {
         // Others spend from the same disk, so even a large allowance is not trusted for long.
         let trusted_bytes = self.allowance_bytes.get().abs().min(self.reserve_bytes.get() / 4);
         if self.spent_since_measuring.get() > trusted_bytes {
-            self.wake.notify_one();
+            self.wake.raise();
         }
     }
 
@@ -133,7 +132,7 @@ impl<R: Runtime> Store<R> {
     async fn measure_forever(self: Rc<Self>) {
         let mut was_full = false;
         while !self.failed.get() && !self.closing.get() {
-            self.gauge.wake.notified().or(self.runtime.sleep(MEASURE_INTERVAL)).await;
+            self.gauge.wake.raised().or(self.runtime.sleep(MEASURE_INTERVAL)).await;
             self.measure().await;
             self.announce_room();
             let is_full = self.gauge.is_full.load(Relaxed);
@@ -225,7 +224,7 @@ impl<R: Runtime> Store<R> {
         drop(wait);
         if waiting.get() == 0 && outcome.is_ok() {
             tracing::info!("{}: the writes that waited for room are done", self.root.display());
-            self.gauge.wake.notify_one();
+            self.gauge.wake.raise();
         }
         outcome
     }

@@ -14,15 +14,16 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use tokio::sync::{Mutex, Notify, Semaphore};
 
 use super::cache::Cache;
-use super::concurrent::{CONCURRENT_LOGS, CONCURRENT_LOGS_UNATTENDED, for_each};
+use super::concurrent::{CONCURRENT_LOGS, for_each};
 use super::directory::DataDirectory;
 use super::journal::Journal;
 use super::layout;
 use super::log::{Log, LogSpec, Status};
+use super::pace::{Pace, Tempo};
 use super::read::Load;
 use super::space::Gauge;
 use crate::ids::{Offset, PartitionId, ShardId};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, Signal};
 
 /// More reads than this in flight would queue ahead of commits in the device.
 const CONCURRENT_READS: usize = 8;
@@ -36,6 +37,8 @@ pub struct StoreLimits {
     /// A log with this much to commit skips the journal.
     pub bypass_bytes: usize,
     pub journal_bytes: usize,
+    /// A checkpoint that writes to so many logs flushes their whole disk once, instead of each.
+    pub logs_to_flush_together: usize,
     pub open_files: NonZeroUsize,
     /// For the keys of one pass.
     pub compaction_bytes: usize,
@@ -59,13 +62,15 @@ pub struct Store<R: Runtime> {
 
     pub(super) journal: Rc<Journal<R>>,
     pub(super) commit_queue: RefCell<VecDeque<Rc<Log>>>,
-    pub(super) commit_wanted: Notify,
+    pub(super) commit_wanted: Signal,
 
     pub(super) unwritten_bytes: Cell<usize>,
-    pub(super) tail_written: Notify,
+    pub(super) pace: Pace,
+    /// Tails have shrunk, or a checkpoint has come further.
+    pub(super) advanced: Notify,
     pub(super) checkpoint_path: PathBuf,
     pub(super) changed_since_checkpoint: Cell<bool>,
-    pub(super) checkpoint_wanted: Notify,
+    pub(super) checkpoint_wanted: Signal,
     pub(super) checkpoints_begun: Cell<u64>,
     pub(super) checkpointing: Mutex<()>,
 
@@ -101,16 +106,17 @@ impl<R: Runtime> Store<R> {
             gauge: Gauge::new(directory),
             producer_count: Cell::new(0),
             commit_queue: RefCell::default(),
-            commit_wanted: Notify::new(),
+            commit_wanted: Signal::default(),
             unwritten_bytes: Cell::new(0),
-            tail_written: Notify::new(),
+            pace: Pace::default(),
+            advanced: Notify::new(),
             checkpoint_path: run.checkpoint(shard),
             changed_since_checkpoint: Cell::new(false),
-            checkpoint_wanted: Notify::new(),
+            checkpoint_wanted: Signal::default(),
             checkpoints_begun: Cell::new(0),
             checkpointing: Mutex::new(()),
             shelved: RefCell::new(directory.shelved.clone()),
-            cut_slots: Semaphore::new(CONCURRENT_LOGS_UNATTENDED),
+            cut_slots: Semaphore::new(CONCURRENT_LOGS),
             alignment_ended: Notify::new(),
             cache: RefCell::new(Cache::new(limits.cache_bytes)),
             loads: RefCell::default(),
@@ -172,7 +178,7 @@ impl<R: Runtime> Store<R> {
     pub async fn forget_deleted(&self) -> bool {
         !self.closing.get()
             && !self.failed.get()
-            && self.check(self.checkpoint(CONCURRENT_LOGS).await).is_some()
+            && self.check(self.checkpoint(Tempo::Gentle).await).is_some()
     }
 
     async fn remove_deleted(self: &Rc<Self>, logs: &[Rc<Log>]) {
@@ -190,7 +196,7 @@ impl<R: Runtime> Store<R> {
     /// A crash while a directory is being emptied must not leave half a partition under its name.
     async fn rename_deleted(&self, logs: &[Rc<Log>]) -> io::Result<Vec<PathBuf>> {
         let renamed = RefCell::new(Vec::new());
-        for_each(logs, CONCURRENT_LOGS_UNATTENDED, async |log| {
+        for_each(logs, CONCURRENT_LOGS, async |log| {
             let files = log.files.lock().await;
             self.forget(log);
             if files.directory_exists {
@@ -231,7 +237,7 @@ impl<R: Runtime> Store<R> {
 
     pub(super) fn release_unwritten(&self, bytes: usize) {
         self.unwritten_bytes.set(self.unwritten_bytes.get() - bytes);
-        self.tail_written.notify_waiters();
+        self.advanced.notify_waiters();
     }
 
     pub(super) async fn segment_file(

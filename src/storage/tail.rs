@@ -1,6 +1,7 @@
 //! The batches of one log that are not yet in its segment files.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
 
@@ -42,15 +43,16 @@ impl Tail {
         self.bytes
     }
 
-    /// Adds a batch, and stamps it with its offset and epoch.
-    pub fn push(&mut self, batch: Bytes, place: Place, epoch: LeaderEpoch) {
+    /// Adds a batch, and stamps it with its offset and epoch. A large one is taken, and a small one
+    /// copied: letting go of it at once would wait for that copy to reach memory.
+    pub fn push(&mut self, batch: &mut Bytes, place: Place, epoch: LeaderEpoch) {
         if batch.len() >= CHUNK_BYTES {
             // Copies only if something else shares the batch's allocation.
-            let mut own = BytesMut::from(batch);
+            let mut own = BytesMut::from(std::mem::take(batch));
             record::stamp(&mut own, place.start, epoch);
             self.push_stamped(own.freeze(), place);
         } else {
-            record::stamp(self.pack(&batch, place), place.start, epoch);
+            record::stamp(self.pack(batch, place), place.start, epoch);
         }
     }
 
@@ -87,8 +89,7 @@ impl Tail {
 
     /// Whether the tail reaches back to `offset`.
     pub fn holds(&self, offset: Offset) -> bool {
-        let start = self.sealed.front().map_or(self.open_place.start, |chunk| chunk.start);
-        self.bytes > 0 && start <= offset
+        self.first().is_some_and(|(_, first)| first.start <= offset)
     }
 
     /// The chunk that holds `offset`, which must be below the log's end.
@@ -113,15 +114,30 @@ impl Tail {
         }
     }
 
-    /// The first chunks, as far as they belong to `segment` and until they reach `enough_bytes`.
-    pub fn front(&mut self, segment: Offset, enough_bytes: usize) -> impl Iterator<Item = &Chunk> {
-        self.seal();
+    /// The first chunks, as far as they belong to `segment`, lie below `end`, and until they reach
+    /// `enough_bytes`.
+    pub fn front(
+        &mut self,
+        segment: Offset,
+        end: Offset,
+        enough_bytes: usize,
+    ) -> impl Iterator<Item = &Chunk> {
+        if self.open_place.end <= end {
+            self.seal();
+        }
         let mut bytes = 0;
         self.sealed.iter().take_while(move |chunk| {
-            let wanted = chunk.segment == segment && bytes < enough_bytes;
+            let wanted = chunk.segment == segment && chunk.end <= end && bytes < enough_bytes;
             bytes += chunk.bytes.len();
             wanted
         })
+    }
+
+    /// The segment and offsets of the first chunk.
+    pub fn first(&self) -> Option<(Offset, Range<Offset>)> {
+        let Place { segment, start, end, .. } = self.open_place;
+        let sealed = self.sealed.front().map(|chunk| (chunk.segment, chunk.start..chunk.end));
+        (self.bytes > 0).then(|| sealed.unwrap_or((segment, start..end)))
     }
 
     /// Takes the first chunk if it lies below `end`. An emptied tail holds no memory.
@@ -134,7 +150,8 @@ impl Tail {
         Some(chunk)
     }
 
-    fn seal(&mut self) {
+    /// Has the next batch begin a chunk.
+    pub fn seal(&mut self) {
         if !self.open.is_empty() {
             self.sealed.push_back(self.open_place.holding(self.open.split().freeze()));
         }

@@ -7,12 +7,13 @@ use std::io;
 use std::time::Duration;
 
 use super::cache::Class;
+use super::deferred::DeferredFlushes;
 use super::label::Label;
 use super::layout;
 use super::log::{FileEnd, Log};
 use super::store::Store;
 use crate::ids::{Offset, Position};
-use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile, Runtime};
+use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile, Flush, Runtime};
 
 /// A write takes no further chunk once it is this large.
 const WRITE_BYTES: usize = 2 << 20;
@@ -24,10 +25,20 @@ const FOLLOWED_WITHIN: Duration = Duration::from_secs(10);
 impl<R: Runtime> Store<R> {
     /// Makes the log's files hold it at least up to `end`, flushed.
     pub(super) async fn write_tail(&self, log: &Log, end: Offset) -> io::Result<()> {
+        self.write_tail_with(log, end, None).await
+    }
+
+    /// The same, but what the journal has flushed may be left to `deferred`.
+    pub(super) async fn write_tail_with(
+        &self,
+        log: &Log,
+        end: Offset,
+        deferred: Option<&DeferredFlushes<R::File>>,
+    ) -> io::Result<()> {
         // The lock is free while it waits for room, so that the log can be deleted.
         let write = async || {
             let mut files = log.files.lock().await;
-            let outcome = self.write_until(log, &mut files, end).await;
+            let outcome = self.write_until(log, &mut files, end, deferred).await;
             match &outcome {
                 Err(error) if self.may_retry(error) => files.partial_block = None,
                 // The next to take the lock must not build on this, however late the caller acts.
@@ -39,21 +50,31 @@ impl<R: Runtime> Store<R> {
         self.when_room(write).await.inspect_err(|error| self.fail(error))
     }
 
-    async fn write_until(&self, log: &Log, files: &mut FileEnd, end: Offset) -> io::Result<()> {
+    async fn write_until(
+        &self,
+        log: &Log,
+        files: &mut FileEnd,
+        end: Offset,
+        deferred: Option<&DeferredFlushes<R::File>>,
+    ) -> io::Result<()> {
         while log.is_writable() {
-            let (base, written, finished, next_base) = {
-                let state = &mut *log.state.borrow_mut();
+            let (base, written, next_chunk, next_base) = {
+                let state = log.state.borrow();
                 let (base, written) = state.written;
                 let index = state.summary.segment_index(base);
                 let next_base = state.summary.segments.get(index + 1).map(|next| next.base);
-                let next_chunk = state.tail.front(base, 1).next().map(|chunk| chunk.start);
-                if next_chunk.is_some_and(|start| start >= end) {
+                let next_chunk = state.tail.first().filter(|it| it.0 == base).map(|it| it.1);
+                if next_chunk.as_ref().is_some_and(|chunk| chunk.start >= end) {
                     break;
                 }
-                (base, written, next_chunk.is_none(), next_base)
+                (base, written, next_chunk, next_base)
             };
+            if let Some(chunk) = next_chunk {
+                let deferred = deferred.filter(|_| chunk.end <= log.flushed_offset());
+                self.write_chunks(log, files, (base, written), deferred).await?;
+                continue;
+            }
             match next_base {
-                _ if !finished => self.write_chunks(log, files, base, written).await?,
                 Some(_) if !files.file_exists => self.create_segment(log, files, base).await?,
                 Some(next_base) => {
                     // Even at the right size, since a killed broker may have cut it and not flushed.
@@ -87,8 +108,8 @@ impl<R: Runtime> Store<R> {
         &self,
         log: &Log,
         files: &mut FileEnd,
-        base: Offset,
-        written: Position,
+        (base, written): (Offset, Position),
+        deferred: Option<&DeferredFlushes<R::File>>,
     ) -> io::Result<()> {
         if !files.file_exists {
             self.create_segment(log, files, base).await?;
@@ -106,7 +127,9 @@ impl<R: Runtime> Store<R> {
             return Err(layout::invalid(&path, "the file has become shorter"));
         }
 
-        let (mut blocks, end) = gather(log, base, &partial_block);
+        let defers = deferred.is_some_and(|deferred| deferred.take_on(&file));
+        let below = if defers { log.flushed_offset() } else { log.end_offset() };
+        let (mut blocks, end) = gather(log, base, below, &partial_block);
         let filled = blocks.len();
         files.partial_block = Some(blocks[filled - filled % BLOCK_BYTES..].to_vec());
         blocks.pad();
@@ -121,7 +144,17 @@ impl<R: Runtime> Store<R> {
                 let _ = file.allocate(files.file_size).await;
             }
         }
-        file.write(block_start, blocks).await?;
+        if defers || files.has_deferred_flush {
+            files.has_deferred_flush = true;
+            file.write(block_start, blocks, Flush::No).await?;
+            // A write that flushed only itself could be durable behind a hole.
+            if !defers {
+                file.flush().await?;
+                files.has_deferred_flush = false;
+            }
+        } else {
+            file.write(block_start, blocks, Flush::Yes).await?;
+        }
         self.mark_written(log, end);
         Ok(())
     }
@@ -185,12 +218,12 @@ impl<R: Runtime> Store<R> {
 }
 
 /// Returns the bytes of the next write, and the offset that they reach.
-fn gather(log: &Log, base: Offset, partial_block: &[u8]) -> (Blocks, Offset) {
+fn gather(log: &Log, base: Offset, below: Offset, partial_block: &[u8]) -> (Blocks, Offset) {
     let tail = &mut log.state.borrow_mut().tail;
-    let bytes: usize = tail.front(base, WRITE_BYTES).map(|chunk| chunk.bytes.len()).sum();
+    let bytes: usize = tail.front(base, below, WRITE_BYTES).map(|chunk| chunk.bytes.len()).sum();
     let (mut blocks, mut end) = (Blocks::with_room(partial_block.len() + bytes), base);
     blocks.put(partial_block);
-    for chunk in tail.front(base, WRITE_BYTES) {
+    for chunk in tail.front(base, below, WRITE_BYTES) {
         blocks.put(&chunk.bytes);
         end = chunk.end;
     }

@@ -120,6 +120,7 @@ impl Broker {
         store.cache_bytes = world.scale(4 << 10..=8 << 20);
         store.compaction_bytes = world.scale(200..=20 << 10);
         store.compaction_interval = Duration::from_millis(world.scale(100..=2000) as u64);
+        store.logs_to_flush_together = world.scale(1..=8);
         store.open_files = NonZeroUsize::new(world.scale(1..=32)).unwrap();
     }
 

@@ -1,21 +1,29 @@
 //! Files that bypass the page cache.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use io_uring::opcode::{Fallocate, OpenAt, Read, Write};
-use io_uring::types::Fd;
+use io_uring::opcode::{Fallocate, Fsync, OpenAt, Read, Write};
+use io_uring::types::{Fd, FsyncFlags};
 
 use super::ring::Ring;
-use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile};
+use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile, Flush, Volume};
+
+thread_local! {
+    /// Whether `syncfs` is known to make all of a volume's files durable. Under FUSE it does not.
+    static FLUSHES_AS_A_WHOLE: RefCell<BTreeMap<Volume, bool>> = RefCell::default();
+}
 
 pub fn failed(action: &str, path: &Path, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot {action} {}: {error}", path.display()))
@@ -31,9 +39,7 @@ pub struct File {
 impl File {
     /// The error is the system's own, without the path.
     pub(super) async fn open(ring: &Rc<Ring>, path: &Path, create: bool) -> io::Result<Self> {
-        // O_DSYNC makes a write and its flush one operation, and one FUA write where devices allow.
-        let flags = libc::O_RDWR | libc::O_CLOEXEC | libc::O_DSYNC;
-        let flags = if create { flags | libc::O_CREAT } else { flags };
+        let flags = libc::O_RDWR | libc::O_CLOEXEC | if create { libc::O_CREAT } else { 0 };
         let open = async |flags| {
             let name = CString::new(path.as_os_str().as_bytes())?;
             let open = OpenAt::new(Fd(libc::AT_FDCWD), name.as_ptr()).flags(flags).mode(0o644);
@@ -53,18 +59,55 @@ impl File {
     fn descriptor(&self) -> Fd {
         Fd(self.file.as_raw_fd())
     }
+
+    async fn blocking(
+        &self,
+        action: &str,
+        call: impl FnOnce(&fs::File) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let file = self.file.clone();
+        let outcome = tokio::task::spawn_blocking(move || call(&file)).await?;
+        outcome.map_err(|error| failed(action, &self.path, error))
+    }
 }
 
 impl DirectFile for File {
-    async fn write(&self, position: u64, blocks: Blocks) -> io::Result<()> {
+    async fn write(&self, position: u64, blocks: Blocks, flush: Flush) -> io::Result<()> {
         let bytes = blocks.len() as u32;
         let write = Write::new(self.descriptor(), blocks.as_ptr(), bytes).offset(position);
+        // This makes a write and its flush one operation, and one FUA write where devices allow.
+        let write = write.rw_flags(if flush == Flush::Yes { libc::RWF_DSYNC } else { 0 });
         // SAFETY: the blocks lie on the heap.
         match unsafe { self.ring.run(write.build(), (self.file.clone(), blocks)) }.await {
             Ok((written, _)) if written == bytes => Ok(()),
             Ok(_) => Err(failed("write", &self.path, ErrorKind::StorageFull.into())),
             Err(error) => Err(failed("write", &self.path, error)),
         }
+    }
+
+    async fn flush(&self) -> io::Result<()> {
+        let flush = Fsync::new(self.descriptor()).flags(FsyncFlags::DATASYNC).build();
+        // SAFETY: it names no memory.
+        let outcome = unsafe { self.ring.run(flush, self.file.clone()) }.await;
+        outcome.map(drop).map_err(|error| failed("flush", &self.path, error))
+    }
+
+    fn volume(&self) -> Option<Volume> {
+        let volume = Volume(self.file.metadata().ok()?.dev());
+        let is_reliable = || {
+            let kind = rustix::fs::fstatfs(&self.file).map(|it| it.f_type);
+            matches!(kind, Ok(libc::EXT4_SUPER_MAGIC | libc::XFS_SUPER_MAGIC))
+        };
+        FLUSHES_AS_A_WHOLE
+            .with_borrow_mut(|known| *known.entry(volume).or_insert_with(is_reliable))
+            .then_some(volume)
+    }
+
+    async fn flush_volume(&self) -> io::Result<()> {
+        // ext4 without a journal writes its last metadata after it has flushed the device.
+        let flush = |file: &fs::File| rustix::fs::syncfs(file).map_err(io::Error::from);
+        self.blocking("flush the disk of", move |file| flush(file).and_then(|()| file.sync_data()))
+            .await
     }
 
     async fn read(&self, position: u64, bytes: usize) -> io::Result<Bytes> {
@@ -90,9 +133,7 @@ impl DirectFile for File {
     }
 
     async fn truncate(&self, size: u64) -> io::Result<()> {
-        let file = self.file.clone();
-        let truncate = move || file.set_len(size).and_then(|()| file.sync_data());
-        let outcome = tokio::task::spawn_blocking(truncate).await?;
-        outcome.map_err(|error| failed("truncate", &self.path, error))
+        self.blocking("truncate", move |file| file.set_len(size).and_then(|()| file.sync_data()))
+            .await
     }
 }

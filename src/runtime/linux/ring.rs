@@ -12,9 +12,10 @@ use io_uring::IoUring;
 use io_uring::squeue::Entry;
 use slab::Slab;
 use tokio::io::Interest;
-use tokio::sync::{Notify, Semaphore, oneshot};
+use tokio::sync::{Semaphore, oneshot};
 
 use super::watch::watch;
+use crate::runtime::Signal;
 
 const ENTRIES: u32 = 256;
 
@@ -26,7 +27,7 @@ pub struct Ring {
     in_flight: RefCell<Slab<Completion>>,
     /// One for each entry, so that neither queue can overflow.
     places: Semaphore,
-    queued: Notify,
+    queued: Signal,
 }
 
 impl Ring {
@@ -37,7 +38,7 @@ impl Ring {
             queues: queues.or_else(|_| IoUring::new(ENTRIES))?.into(),
             in_flight: RefCell::default(),
             places: Semaphore::new(ENTRIES as usize),
-            queued: Notify::new(),
+            queued: Signal::default(),
         })
     }
 
@@ -56,7 +57,7 @@ impl Ring {
         // is never dropped: its thread serves until the process ends.
         unsafe { self.queues.borrow_mut().submission().push(&operation.user_data(key as u64)) }
             .expect("it has a place");
-        self.queued.notify_one();
+        self.queued.raise();
         let (result, held) = outcome.await.expect("every operation completes");
         let count = u32::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))?;
         Ok((count, held))
@@ -68,7 +69,7 @@ impl Ring {
         let completions = watch(descriptor, Interest::READABLE)?;
         loop {
             let completed = async { completions.readable().await.map(|mut it| it.clear_ready()) };
-            or(completed, self.queued.notified().map(Ok)).await?;
+            or(completed, self.queued.raised().map(Ok)).await?;
             self.submit()?;
             self.reap();
         }

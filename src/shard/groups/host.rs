@@ -109,8 +109,8 @@ impl<R: Runtime> Host<R> {
         drop(state);
 
         let bytes = batches.iter().map(|batch| batch.len()).sum();
-        for batch in batches {
-            if self.partition.append(batch, self.epoch, wall_clock_ms).is_err() {
+        for mut batch in batches {
+            if self.partition.append(&mut batch, self.epoch, wall_clock_ms).is_err() {
                 return self.discard();
             }
         }

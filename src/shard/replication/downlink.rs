@@ -17,7 +17,7 @@ use crate::ids::{BrokerRun, LeaderEpoch, ShardId};
 use crate::metadata::{Broker, ClusterImage, Endpoint};
 use crate::peer::{Channel, Copied, Lead, Message, PeerError, Purpose};
 use crate::replication::{Step, Ticket};
-use crate::runtime::{Budget, Runtime};
+use crate::runtime::{Budget, Runtime, Signal};
 use crate::shard::Shard;
 use crate::shard::partition::Partition;
 use crate::storage::{Origin, ReadError, Reading};
@@ -53,7 +53,7 @@ impl<R: Runtime> Downlinks<R> {
         let links = self.0.borrow();
         let waiting =
             links.values().filter(|link| link.lanes.iter().any(|it| !it.queue.borrow().is_empty()));
-        waiting.for_each(|link| link.wake.notify_one());
+        waiting.for_each(|link| link.wake.raise());
     }
 }
 
@@ -62,7 +62,7 @@ pub struct Downlink<R: Runtime> {
     channel: RefCell<Option<Rc<Channel<R>>>>,
     /// For the partitions whose watermark waits for this follower, and for the others.
     lanes: [Lane<R>; 2],
-    wake: Notify,
+    wake: Signal,
     closed: Notify,
 }
 
@@ -92,7 +92,7 @@ impl<R: Runtime> Shard<R> {
                     queue: RefCell::default(),
                     window: Budget::new(self.limits.window_bytes / part),
                 }),
-                wake: Notify::new(),
+                wake: Signal::default(),
                 closed: Notify::new(),
             });
             let (shard, task, endpoint) =
@@ -115,7 +115,7 @@ impl<R: Runtime> Downlink<R> {
 
     pub fn queue(&self, partition: Rc<Partition<R>>, is_awaited: bool) {
         self.lanes[usize::from(!is_awaited)].queue.borrow_mut().push_back(partition);
-        self.wake.notify_one();
+        self.wake.raise();
     }
 
     async fn stay_connected(
@@ -175,7 +175,7 @@ impl<R: Runtime> Downlink<R> {
                     shard.conclude_inquiry(&partition);
                 }
             }
-            self.wake.notify_one();
+            self.wake.raise();
             shard.runtime.yield_if_due().await;
         }
     }
@@ -187,7 +187,7 @@ impl<R: Runtime> Downlink<R> {
     ) -> Result<Infallible, PeerError> {
         loop {
             let is_drained = self.take_turn(shard, &mut Frames::new(channel));
-            if is_drained { self.wake.notified().await } else { shard.runtime.yield_if_due().await }
+            if is_drained { self.wake.raised().await } else { shard.runtime.yield_if_due().await }
         }
     }
 

@@ -5,13 +5,12 @@ use std::convert::Infallible;
 use std::rc::Rc;
 
 use futures_lite::FutureExt;
-use tokio::sync::Notify;
 
 use super::Role;
 use crate::ids::{BrokerId, Offset};
 use crate::peer::{Channel, Copied, Lead, Message, PeerError, Progress, Stance};
 use crate::replication::{Follower, Trust, agreement, is_ahead};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, Signal};
 use crate::shard::Shard;
 use crate::shard::partition::Partition;
 use crate::storage::{CopyError, Room};
@@ -21,20 +20,20 @@ pub struct Uplink {
     is_open: Cell<bool>,
     /// One flush ends for many partitions, and they all report in one frame.
     reports: RefCell<Vec<Progress>>,
-    wake: Notify,
+    wake: Signal,
 }
 
 impl Uplink {
     pub fn report(&self, progress: Progress) {
         if self.is_open.get() {
             self.reports.borrow_mut().push(progress);
-            self.wake.notify_one();
+            self.wake.raise();
         }
     }
 
     async fn send<R: Runtime>(&self, channel: &Channel<R>) -> Result<Infallible, PeerError> {
         loop {
-            self.wake.notified().await;
+            self.wake.raised().await;
             channel.send(Message::Progress(self.reports.take()));
         }
     }
@@ -47,7 +46,7 @@ impl<R: Runtime> Shard<R> {
             leader: channel.peer().id,
             is_open: Cell::new(true),
             reports: RefCell::default(),
-            wake: Notify::new(),
+            wake: Signal::default(),
         });
         let receive = async {
             loop {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::ids::Offset;
 use crate::record::BatchHeader;
-use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile, Runtime};
+use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile, Flush, Runtime};
 use crate::storage::layout;
 use crate::storage::log::Log;
 use crate::storage::segment::Segment;
@@ -93,7 +93,7 @@ impl<'a, R: Runtime> Draft<'a, R> {
     async fn write(&mut self, bytes: usize) -> io::Result<()> {
         let mut blocks = Blocks::with_room(bytes);
         blocks.put(self.unwritten.drain(..bytes).as_slice());
-        self.file.write(self.written_bytes, blocks).await?;
+        self.file.write(self.written_bytes, blocks, Flush::No).await?;
         self.written_bytes += bytes as u64;
         Ok(())
     }

@@ -8,10 +8,10 @@ use super::draft::Draft;
 use crate::ids::Offset;
 use crate::record::batches;
 use crate::runtime::Runtime;
-use crate::storage::concurrent::CONCURRENT_LOGS;
 use crate::storage::layout;
 use crate::storage::loan::Loan;
 use crate::storage::log::Log;
+use crate::storage::pace::Tempo;
 use crate::storage::store::Store;
 
 impl<R: Runtime> Store<R> {
@@ -57,7 +57,7 @@ impl<R: Runtime> Store<R> {
                 summary.roll(summary.end);
             }
         }
-        self.check(self.checkpoint(CONCURRENT_LOGS).await);
+        self.check(self.checkpoint(Tempo::Gentle).await);
         self.check_log(log, generation)?;
         let state = log.state.borrow();
         let source = Source::all(&state.summary).find(|source| source.base == base);

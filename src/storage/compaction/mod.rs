@@ -16,7 +16,6 @@ use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::concurrent::CONCURRENT_LOGS;
 use super::config::LogConfig;
 use super::layout;
 use super::log::Log;
@@ -26,6 +25,7 @@ use super::summary::{Holes, Summary};
 use crate::ids::{Offset, Position};
 use crate::record::Batch;
 use crate::runtime::Runtime;
+use crate::storage::pace::Tempo;
 use draft::Draft;
 use keys::LastOffsets;
 use sieve::{Sieve, Verdict};
@@ -87,7 +87,7 @@ impl<R: Runtime> Store<R> {
         let generation = log.generation();
         while self.pass(log, generation, until).await? < until {
             // The next pass needs this one's drafts to have become segments.
-            self.check(self.checkpoint(CONCURRENT_LOGS).await);
+            self.check(self.checkpoint(Tempo::Gentle).await);
         }
         Ok(())
     }

@@ -21,7 +21,7 @@ pub use replay::replay;
 use super::space::{RETRY_INTERVAL, is_out_of_space};
 use super::store::StoreLimits;
 use crate::ids::ShardId;
-use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile, Runtime};
+use crate::runtime::{BLOCK_BYTES, Blocks, DirectFile, Flush, Runtime};
 
 pub const SUFFIX: &str = ".journal";
 const MAX_FRAME_BYTES: usize = 2 << 20;
@@ -57,6 +57,7 @@ struct State<F> {
     position: usize,
     last_frame_position: usize,
     next_sequence: u64,
+    written_bytes: u64,
     /// Each with the sequence that follows its last frame.
     full: VecDeque<(JournalFile<F>, u64)>,
     full_bytes: usize,
@@ -83,6 +84,7 @@ impl<R: Runtime> Journal<R> {
             position: 0,
             last_frame_position: 0,
             next_sequence: FIRST_SEQUENCE,
+            written_bytes: 0,
             full: VecDeque::new(),
             full_bytes: 0,
             spares: Vec::new(),
@@ -104,6 +106,15 @@ impl<R: Runtime> Journal<R> {
 
     pub fn next_sequence(&self) -> u64 {
         self.state.borrow().next_sequence
+    }
+
+    /// The size of all frames of this run.
+    pub fn written_bytes(&self) -> u64 {
+        self.state.borrow().written_bytes
+    }
+
+    pub fn limit_bytes(&self) -> usize {
+        self.limit_bytes.get()
     }
 
     /// Lets the files grow no further than `bytes`, once there are a few. None is given back.
@@ -168,9 +179,10 @@ impl<R: Runtime> Journal<R> {
             state.last_frame_position = position;
             state.position += buffer.len();
             state.next_sequence += 1;
+            state.written_bytes += buffer.len() as u64;
             (current.file.clone(), position, buffer)
         };
-        file.write(position as u64, buffer).await
+        file.write(position as u64, buffer, Flush::Yes).await
     }
 
     /// Puts a frame without entries in the place of the last, whose write has failed.
@@ -182,7 +194,7 @@ impl<R: Runtime> Journal<R> {
             let buffer = frame.finish(state.next_sequence - 1, current.salt);
             (current.file.clone(), state.last_frame_position, buffer)
         };
-        file.write(position as u64, buffer).await
+        file.write(position as u64, buffer, Flush::Yes).await
     }
 
     /// Reuses the files that hold only frames before `sequence`.
@@ -240,7 +252,7 @@ impl<R: Runtime> Journal<R> {
         let file = self.runtime.open_direct(&path, true).await?;
         for position in (0..bytes).step_by(FIRST_FILE_BYTES) {
             let zeros = Blocks::zeros(FIRST_FILE_BYTES.min(bytes - position));
-            file.write(position as u64, zeros).await?;
+            file.write(position as u64, zeros, Flush::Yes).await?;
         }
         self.runtime.flush_directory(&self.directory).await?;
         Ok(JournalFile { file: Rc::new(file), path, salt, bytes })

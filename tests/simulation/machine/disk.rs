@@ -265,6 +265,13 @@ impl Disk {
     }
 }
 
+impl Disk {
+    /// Flushes what files hold. A real disk's names follow too, which nothing may rely on.
+    pub(super) fn flush_contents(&self) {
+        self.root.for_each_file(&|file| file.contents.borrow_mut().flush());
+    }
+}
+
 /// What a test can do. Its changes to files are durable.
 impl Disk {
     pub fn cut_power(&self, world: &World) {
@@ -373,6 +380,15 @@ impl Directory {
             Node::Directory(directory) => directory.used_bytes(),
         };
         self.visible.borrow().values().map(bytes).sum()
+    }
+
+    fn for_each_file(&self, act: &impl Fn(&File)) {
+        for node in self.visible.borrow().values() {
+            match node {
+                Node::File(file) => act(file),
+                Node::Directory(directory) => directory.for_each_file(act),
+            }
+        }
     }
 
     fn cut_power(&self, world: &World) {

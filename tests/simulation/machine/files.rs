@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use corelog::runtime::{
-    BLOCK_BYTES, Blocks, DirectFile, DirectoryEntry, FileSystem, Flush, Sleep, Space,
+    BLOCK_BYTES, Blocks, DirectFile, DirectoryEntry, FileSystem, Flush, Sleep, Space, Volume,
 };
 
 use super::Machine;
@@ -167,7 +167,7 @@ impl OpenFile {
 }
 
 impl DirectFile for OpenFile {
-    async fn write(&self, position: u64, buffer: Blocks) -> io::Result<()> {
+    async fn write(&self, position: u64, buffer: Blocks, flush: Flush) -> io::Result<()> {
         let (Machine { world, process, .. }, position) = (&self.machine, position as usize);
         assert_eq!((position % BLOCK_BYTES, buffer.len() % BLOCK_BYTES), (0, 0), "unaligned write");
         world.witness(&buffer);
@@ -175,6 +175,9 @@ impl DirectFile for OpenFile {
         // A task of its own, since dropping the future does not call the write off.
         let write = async move {
             file.put(position, &buffer).await?;
+            if flush == Flush::No {
+                return Ok(());
+            }
             let flush = |contents: &mut Contents| {
                 contents.flush_range((*range).clone());
                 file.machine
@@ -186,6 +189,22 @@ impl DirectFile for OpenFile {
             file.flush(flush).await
         };
         world.spawn(*process, write).await
+    }
+
+    async fn flush(&self) -> io::Result<()> {
+        self.flush(Contents::flush).await
+    }
+
+    fn volume(&self) -> Option<Volume> {
+        Some(Volume(0))
+    }
+
+    async fn flush_volume(&self) -> io::Result<()> {
+        self.flush(|_| ()).await?;
+        if !self.machine.disk.ignores_flushes.get() {
+            self.machine.disk.flush_contents();
+        }
+        Ok(())
     }
 
     async fn read(&self, position: u64, bytes: usize) -> io::Result<Bytes> {

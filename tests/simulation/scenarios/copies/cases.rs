@@ -48,9 +48,9 @@ fn batch(mut builder: BatchBuilder, keys: &[u8], value: Option<&[u8]>) -> Bytes 
     builder.finish()
 }
 
-fn append(to: &LogCopy, batch: Bytes) -> Result<Offset, AppendError> {
+fn append(to: &LogCopy, mut batch: Bytes) -> Result<Offset, AppendError> {
     let now_ms = to.machine.world.wall_clock_ms();
-    to.store.append(&to.log, batch, LeaderEpoch(1), now_ms).map(|appended| appended.base)
+    to.store.append(&to.log, &mut batch, LeaderEpoch(1), now_ms).map(|appended| appended.base)
 }
 
 fn put(to: &LogCopy, keys: &[u8], value: Option<&[u8]>) {

@@ -146,7 +146,7 @@ impl Stage {
             }
             let (batch, leader) = (self.next_batch(partition), self.leading(partition));
             let now_ms = self.world.wall_clock_ms();
-            let appended = leader.store.append(&leader.log, batch.clone(), self.epoch, now_ms);
+            let appended = leader.store.append(&leader.log, &mut batch.clone(), self.epoch, now_ms);
             self.histories[partition].note(self.epoch, appended.unwrap().base, &batch);
         }
     }

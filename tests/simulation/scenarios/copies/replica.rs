@@ -75,6 +75,7 @@ pub fn draw_limits(world: &World) -> StoreLimits {
         cache_bytes: world.scale(4 << 10..=8 << 20),
         bypass_bytes: world.scale(512..=128 << 10),
         journal_bytes: world.scale(16 << 10..=256 << 10),
+        logs_to_flush_together: world.scale(1..=4),
         open_files: NonZeroUsize::new(world.scale(1..=32)).unwrap(),
         compaction_bytes: world.scale(200..=20 << 10),
         producers: usize::MAX,
