@@ -157,12 +157,11 @@ impl<R: Runtime> Store<R> {
             unwritten_logs += usize::from(state.tail.bytes() > 0);
             ends.push((log.clone(), end));
         }
-        let deferred = DeferredFlushes::new();
-        let defers = unwritten_logs >= self.limits.logs_to_flush_together;
+        let deferred = DeferredFlushes::new(unwritten_logs, &self.limits);
         for_each(ends, CONCURRENT_LOGS, async |(log, end)| {
             self.runtime.yield_if_due().await;
             let bytes = log.state.borrow().tail.bytes();
-            let write = self.write_tail_with(&log, end, defers.then_some(&deferred));
+            let write = self.write_tail_with(&log, end, Some(&deferred));
             self.paced(tempo, bytes, write).await?;
             if self.may_reshape(&log) {
                 self.drop_segments_below_start(&log);

@@ -8,25 +8,32 @@ use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
 
+use super::store::StoreLimits;
 use crate::runtime::{DirectFile, Volume};
 
-/// The volumes that have writes to flush, each with the first file that was written there.
-pub struct DeferredFlushes<F>(RefCell<BTreeMap<Volume, Rc<F>>>);
+pub struct DeferredFlushes<F> {
+    is_worthwhile: bool,
+    /// Those that have writes to flush, each with the first file that was taken on there.
+    volumes: RefCell<BTreeMap<Volume, Rc<F>>>,
+}
 
 impl<F: DirectFile> DeferredFlushes<F> {
-    pub fn new() -> Self {
-        Self(RefCell::default())
+    /// For the files of so many logs.
+    pub fn new(logs: usize, limits: &StoreLimits) -> Self {
+        Self { is_worthwhile: logs >= limits.logs_to_flush_together, volumes: RefCell::default() }
     }
 
     /// Returns whether [`DeferredFlushes::flush`] will cover what is written to `file` until then.
     pub fn take_on(&self, file: &Rc<F>) -> bool {
-        let Some(volume) = file.volume() else { return false };
-        self.0.borrow_mut().entry(volume).or_insert_with(|| file.clone());
+        let Some(volume) = self.is_worthwhile.then(|| file.volume()).flatten() else {
+            return false;
+        };
+        self.volumes.borrow_mut().entry(volume).or_insert_with(|| file.clone());
         true
     }
 
     pub async fn flush(self) -> io::Result<()> {
-        for file in self.0.into_inner().into_values() {
+        for file in self.volumes.into_inner().into_values() {
             file.flush_volume().await?;
         }
         Ok(())

@@ -18,10 +18,33 @@ pub struct Recovering {
     /// Whether the journal is to vouch for the epochs that the segments have beyond the checkpoint.
     pub checks_epochs: bool,
     pub damage: Option<String>,
-    /// The last segment holds something, or something else, than the checkpoint says.
-    pub unsettled: bool,
+    pub leftover: Leftover,
     /// The journal's batches for a damaged log.
     pub unapplied: Vec<u8>,
+}
+
+/// What a killed broker may have left undone in a log's last segment.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Leftover {
+    Nothing,
+    /// Batches beyond the checkpoint.
+    Unflushed,
+    /// That, and a torn or unknown end to cut, or a name that is not durable.
+    Unsettled,
+}
+
+impl Leftover {
+    /// `ends_cleanly` says that the file is known to hold only zeros after what was `found`.
+    pub fn of(checkpointed: &Summary, found: &Summary, ends_cleanly: bool) -> Self {
+        let known = checkpointed.active();
+        if !ends_cleanly || known.is_empty() || known.base != found.active().base {
+            Self::Unsettled
+        } else if found.end == checkpointed.end {
+            Self::Nothing
+        } else {
+            Self::Unflushed
+        }
+    }
 }
 
 impl Recovering {
@@ -34,7 +57,7 @@ impl Recovering {
             known_flushed,
             checks_epochs: false,
             damage: None,
-            unsettled: false,
+            leftover: Leftover::Nothing,
             unapplied: vec![],
         }
     }

@@ -18,7 +18,7 @@ use super::journal::{self, Entry};
 use super::label::Label;
 use super::layout;
 use super::log::LogSpec;
-use super::recovery::segment_files;
+use super::reopening::segment_files;
 use super::summary::Summary;
 use crate::ids::{LeaderEpoch, Offset, PartitionId, ShardId};
 use crate::runtime::Runtime;

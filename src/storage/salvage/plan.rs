@@ -15,7 +15,7 @@ use crate::storage::config::LogConfig;
 use crate::storage::index::Index;
 use crate::storage::index_files::read_index;
 use crate::storage::layout::{self, LOG, UNAPPLIED};
-use crate::storage::recovery::segment_files;
+use crate::storage::reopening::segment_files;
 use crate::storage::scan::read_despite_errors;
 use crate::storage::segment::Segment;
 use crate::storage::summary::Summary;
