@@ -84,6 +84,7 @@ impl<R: Runtime> Store<R> {
     }
 
     async fn bypass(self: Rc<Self>, log: Rc<Log>) {
+        self.note_commit(log.state.borrow().uncommitted_bytes);
         let end = log.end_offset();
         self.check(self.write_tail(&log, end).await);
         log.state.borrow_mut().bypassing = false;
@@ -110,6 +111,7 @@ impl<R: Runtime> Store<R> {
             return Ok(());
         }
         let bytes = shares.iter().map(Share::entry_bytes).sum();
+        self.note_commit(bytes);
         let mut frame = FrameBuilder::new(bytes);
         for &Share { ref log, generation, after, bytes, end } in &shares {
             if let Some(after) = after {

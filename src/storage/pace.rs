@@ -1,17 +1,19 @@
-//! Shares the disk between commits and a checkpoint.
+//! Shares the disk between commits, a checkpoint and reads.
 //!
 //! A checkpoint keeps few bytes in flight, since a commit would queue behind them. If that lets the
 //! journal fill faster than the checkpoint advances, it writes all that it can. If even that is too
 //! slow, commits are held to its pace: many short waits, in place of a long one at the journal's end.
+//! Reads too keep few bytes in flight, for as long as there are commits.
 
 use std::cell::Cell;
+use std::time::{Duration, Instant};
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
 use super::store::Store;
 use crate::runtime::Runtime;
 
-/// What an unhurried checkpoint has in flight, besides one more log's tail.
+/// So many bytes in flight delay a commit little. A checkpoint may add one more log's tail.
 const GENTLE_BYTES: usize = 256 << 10;
 /// However small a write is, it takes the disk as long as so many more bytes would.
 const WRITE_OVERHEAD_BYTES: usize = 16 << 10;
@@ -21,6 +23,11 @@ const JOURNAL_SHARE: f64 = 7.0 / 16.0;
 /// How far commits may be ahead, as a part of that, before the checkpoint hurries, and before they wait.
 const LEAD_TO_HURRY: f64 = 1.0 / 16.0;
 const LEAD_TO_WAIT: f64 = 1.0 / 8.0;
+const READ_SLOTS: usize = 8;
+/// For this long after a commit, reads have a multiple of its size in flight. So they spare a quiet
+/// producer's latency, and still outrun a busy one.
+const COMMITS_LIKELY_FOR: Duration = Duration::from_millis(100);
+const READ_BYTES_A_COMMIT_BYTE: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tempo {
@@ -29,14 +36,23 @@ pub enum Tempo {
     Full,
 }
 
-/// How far the running checkpoint has come.
-#[derive(Default)]
 pub struct Pace {
-    /// The journal's count of bytes when it began, and the number of its logs.
+    /// The journal's count of bytes when the running checkpoint began, and the number of its logs.
     began: Cell<Option<(u64, usize)>>,
     logs_done: Cell<usize>,
     bytes_in_flight: Cell<usize>,
     turn: Notify,
+    /// Its time and size.
+    last_commit: Cell<Option<(Instant, usize)>>,
+    read_slots: Semaphore,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        let (began, logs_done, bytes_in_flight, turn, last_commit) = Default::default();
+        let read_slots = Semaphore::new(READ_SLOTS);
+        Self { began, logs_done, bytes_in_flight, turn, last_commit, read_slots }
+    }
 }
 
 impl<R: Runtime> Store<R> {
@@ -80,6 +96,22 @@ impl<R: Runtime> Store<R> {
         while self.unwritten_bytes.get() > self.unwritten_limit() || self.lead() > LEAD_TO_WAIT {
             self.advanced.notified().await;
         }
+    }
+
+    pub(super) fn note_commit(&self, bytes: usize) {
+        self.pace.last_commit.set(Some((self.runtime.now(), bytes)));
+    }
+
+    /// Also returns how many of the `bytes` to read.
+    pub(super) async fn turn_to_read(&self, bytes: usize) -> (SemaphorePermit<'_>, usize) {
+        let is_recent = |&(at, _): &(Instant, _)| self.runtime.now() - at < COMMITS_LIKELY_FOR;
+        let commit = self.pace.last_commit.get().filter(is_recent);
+        let allowed = commit.map_or(usize::MAX, |(_, commit_bytes)| {
+            GENTLE_BYTES.max(READ_BYTES_A_COMMIT_BYTE * commit_bytes)
+        });
+        let bytes = bytes.min(allowed);
+        let slots = (READ_SLOTS * bytes).div_ceil(allowed).max(1) as u32;
+        (self.pace.read_slots.acquire_many(slots).await.expect("it is never closed"), bytes)
     }
 
     fn must_hurry(&self) -> bool {

@@ -25,9 +25,6 @@ use super::space::Gauge;
 use crate::ids::{Offset, PartitionId, ShardId};
 use crate::runtime::{Runtime, Signal};
 
-/// More reads than this in flight would queue ahead of commits in the device.
-const CONCURRENT_READS: usize = 8;
-
 #[derive(Clone, Copy, Debug)]
 pub struct StoreLimits {
     /// Commits wait while the tails hold more than this, or less with very many logs. A checkpoint
@@ -81,7 +78,6 @@ pub struct Store<R: Runtime> {
 
     pub(super) cache: RefCell<Cache>,
     pub(super) loads: RefCell<FxHashMap<(PartitionId, Offset), Load>>,
-    pub(super) read_slots: Semaphore,
     open_files: RefCell<OpenFiles<R::File>>,
 }
 
@@ -120,7 +116,6 @@ impl<R: Runtime> Store<R> {
             alignment_ended: Notify::new(),
             cache: RefCell::new(Cache::new(limits.cache_bytes)),
             loads: RefCell::default(),
-            read_slots: Semaphore::new(CONCURRENT_READS),
             open_files: RefCell::new(LruCache::unbounded_with_hasher(FxBuildHasher)),
         })
     }

@@ -33,10 +33,10 @@ impl<R: Runtime> Store<R> {
         offset: Offset,
         mut place: Option<(Offset, Position)>,
         mut shape: u64,
-        mut bytes: usize,
+        bytes: usize,
     ) -> Result<Stretch, ReadError> {
         let generation = log.generation();
-        let _slot = self.read_slots.acquire().await;
+        let (_turn, mut bytes) = self.turn_to_read(bytes).await;
         loop {
             ReadError::unless_readable(log)?;
             if log.generation() != generation {

@@ -11,8 +11,8 @@ use crate::runtime::Stream;
 
 /// Linux takes no more parts in one call.
 const MAX_PARTS: usize = 1024;
-/// No socket takes more at once, so listing further parts would be wasted.
-const MAX_CALL_BYTES: usize = 4 << 20;
+/// A call takes no further part beyond this, so that it does not hold up its core.
+const MAX_CALL_BYTES: usize = 512 << 10;
 /// An idle connection keeps room for no more.
 const KEPT_PARTS: usize = 32;
 

@@ -8,8 +8,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Linux;
 use super::direct::{File, failed};
+use super::{Linux, shredder};
 use crate::runtime::{DirectoryEntry, FileSystem, Flush, Runtime, Space};
 
 const DESCRIPTOR_RETRY: Duration = Duration::from_millis(10);
@@ -78,6 +78,16 @@ fn tolerate<T: Default>(kind: ErrorKind, outcome: io::Result<T>) -> io::Result<T
     outcome.or_else(|error| if error.kind() == kind { Ok(T::default()) } else { Err(error) })
 }
 
+fn remove_tree(path: &Path) -> io::Result<()> {
+    if !fs::symlink_metadata(path)?.is_dir() {
+        return shredder::after(path, || fs::remove_file(path));
+    }
+    for entry in fs::read_dir(path)? {
+        tolerate(ErrorKind::NotFound, remove_tree(&entry?.path()))?;
+    }
+    fs::remove_dir(path)
+}
+
 impl FileSystem for Linux {
     type File = File;
 
@@ -112,16 +122,12 @@ impl FileSystem for Linux {
 
     async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let to = to.to_owned();
-        self.blocking("rename", from, move |from| fs::rename(from, &to)).await
+        self.blocking("rename", from, move |from| shredder::after(&to, || fs::rename(from, &to)))
+            .await
     }
 
     async fn remove(&self, path: &Path) -> io::Result<()> {
-        self.blocking("remove", path, |path| {
-            let removed =
-                if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-            tolerate(ErrorKind::NotFound, removed)
-        })
-        .await
+        self.blocking("remove", path, |path| tolerate(ErrorKind::NotFound, remove_tree(path))).await
     }
 
     async fn create_directory(&self, path: &Path) -> io::Result<()> {

@@ -6,6 +6,7 @@ mod direct;
 mod files;
 mod residence;
 mod ring;
+mod shredder;
 mod sockets;
 mod turns;
 mod watch;

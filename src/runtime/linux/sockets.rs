@@ -1,5 +1,6 @@
 //! TCP by plain non-blocking calls. The executor only reports readiness.
 
+use std::cell::Cell;
 use std::io::{self, IoSlice};
 use std::net::{self, SocketAddr};
 use std::sync::Arc;
@@ -11,8 +12,12 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::turns::poll_turn;
 use super::watch::watch;
 use crate::runtime::Stream;
+
+/// A write of this size waits for a new turn, since a fast reader would otherwise keep the core.
+const LARGE_WRITE_BYTES: usize = 64 << 10;
 
 /// Takes connections from a bound socket.
 pub struct Acceptor {
@@ -61,6 +66,7 @@ pub struct TcpStream {
     /// An error if the kernel would not watch the socket, which then counts as broken.
     socket: Result<AsyncFd<net::TcpStream>, net::TcpStream>,
     permit: Option<OwnedSemaphorePermit>,
+    has_yielded: Cell<bool>,
 }
 
 impl TcpStream {
@@ -70,7 +76,7 @@ impl TcpStream {
             tracing::warn!("cannot serve a connection: {cause}");
             socket
         });
-        Self { socket: watched, permit }
+        Self { socket: watched, permit, has_yielded: Cell::new(false) }
     }
 
     fn watched(&self) -> io::Result<&AsyncFd<net::TcpStream>> {
@@ -104,11 +110,15 @@ impl Stream for TcpStream {
 
     fn poll_write(&self, cx: &mut Context<'_>, parts: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         let send = |it: &_| SockRef::from(it).send_vectored_with_flags(parts, libc::MSG_NOSIGNAL);
+        let bytes: usize = parts.iter().map(|part| part.len()).sum();
         loop {
             let mut readiness = ready!(self.watched()?.poll_write_ready(cx))?;
+            if bytes >= LARGE_WRITE_BYTES {
+                ready!(poll_turn(cx, &self.has_yielded));
+            }
             let Ok(sent) = readiness.try_io(send) else { continue };
             let count = sent?;
-            if count < parts.iter().map(|part| part.len()).sum() {
+            if count < bytes {
                 readiness.clear_ready();
             }
             return Poll::Ready(Ok(count));

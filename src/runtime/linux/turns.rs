@@ -4,6 +4,7 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 /// A busy core notices I/O about this often.
@@ -35,13 +36,21 @@ pub async fn in_background(task: impl Future<Output = ()>) {
 }
 
 pub async fn yield_if_due() {
+    let has_yielded = Cell::new(false);
+    poll_fn(|cx| poll_turn(cx, &has_yielded)).await;
+}
+
+/// Pending once if the turn is over, until the executor has looked at its I/O.
+pub fn poll_turn(cx: &mut Context<'_>, has_yielded: &Cell<bool>) -> Poll<()> {
     let (began, turn) = match IS_IN_BACKGROUND.get() {
         true => (&BACKGROUND_BEGAN, BACKGROUND_TURN),
         false => (&FOREGROUND_BEGAN, FOREGROUND_TURN),
     };
-    if began.get().elapsed() > turn {
-        // The task goes on after the executor's next look at its I/O.
-        tokio::task::yield_now().await;
+    if has_yielded.take() {
         began.set(Instant::now());
+    } else if began.get().elapsed() > turn {
+        has_yielded.set(true);
+        return pin!(tokio::task::yield_now()).poll(cx);
     }
+    Poll::Ready(())
 }

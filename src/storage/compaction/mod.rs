@@ -138,8 +138,7 @@ impl<R: Runtime> Store<R> {
         until: Offset,
     ) -> io::Result<(LastOffsets, Offset)> {
         let secret = (self.runtime.random(), self.runtime.random());
-        let most = usize::try_from(until - from).unwrap_or(0);
-        let mut keys = LastOffsets::new(self.limits.compaction_bytes, most, secret);
+        let mut keys = LastOffsets::new(self.limits.compaction_bytes, secret);
         let mut overflow = None;
         for &source in sources.iter().filter(|source| source.end > from) {
             self.walk_source(log, source, async |batch| {
