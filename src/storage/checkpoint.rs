@@ -169,7 +169,8 @@ impl<R: Runtime> Store<R> {
             self.when_room(async || self.save_indexes(&log, false).await).await
         })
         .await?;
-        deferred.flush().await?;
+        self.when_room(async || deferred.flush().await).await?;
+        drop(deferred);
         self.unless_failed()?;
         self.count_producers();
         let contents = Checkpoint::seal(contents);

@@ -32,8 +32,9 @@ impl<F: DirectFile> DeferredFlushes<F> {
         true
     }
 
-    pub async fn flush(self) -> io::Result<()> {
-        for file in self.volumes.into_inner().into_values() {
+    pub async fn flush(&self) -> io::Result<()> {
+        let files = Vec::from_iter(self.volumes.borrow().values().cloned());
+        for file in files {
             file.flush_volume().await?;
         }
         Ok(())

@@ -6,12 +6,16 @@
 //! Reads too keep few bytes in flight, for as long as there are commits.
 
 use std::cell::Cell;
+use std::io;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Notify, Semaphore, SemaphorePermit};
+use bytes::Bytes;
+use tokio::sync::{Notify, Semaphore};
 
 use super::store::Store;
-use crate::runtime::Runtime;
+use crate::ids::Position;
+use crate::runtime::{DirectFile, Runtime};
 
 /// So many bytes in flight delay a commit little. A checkpoint may add one more log's tail.
 const GENTLE_BYTES: usize = 256 << 10;
@@ -23,6 +27,7 @@ const JOURNAL_SHARE: f64 = 7.0 / 16.0;
 /// How far commits may be ahead, as a part of that, before the checkpoint hurries, and before they wait.
 const LEAD_TO_HURRY: f64 = 1.0 / 16.0;
 const LEAD_TO_WAIT: f64 = 1.0 / 8.0;
+/// The parts into which reads divide their allowance.
 const READ_SLOTS: usize = 8;
 /// For this long after a commit, reads have a multiple of its size in flight. So they spare a quiet
 /// producer's latency, and still outrun a busy one.
@@ -93,6 +98,10 @@ impl<R: Runtime> Store<R> {
 
     /// Holding back acknowledgements is what slows producers to the speed of the segments.
     pub(super) async fn await_checkpoint(&self) {
+        // The write in flight may be waiting for its log, and would not pass the turn on.
+        if self.must_hurry() {
+            self.pace.turn.notify_one();
+        }
         while self.unwritten_bytes.get() > self.unwritten_limit() || self.lead() > LEAD_TO_WAIT {
             self.advanced.notified().await;
         }
@@ -102,16 +111,23 @@ impl<R: Runtime> Store<R> {
         self.pace.last_commit.set(Some((self.runtime.now(), bytes)));
     }
 
-    /// Also returns how many of the `bytes` to read.
-    pub(super) async fn turn_to_read(&self, bytes: usize) -> (SemaphorePermit<'_>, usize) {
+    /// How many bytes reads may have in flight.
+    pub(super) fn read_allowance(&self) -> usize {
         let is_recent = |&(at, _): &(Instant, _)| self.runtime.now() - at < COMMITS_LIKELY_FOR;
         let commit = self.pace.last_commit.get().filter(is_recent);
-        let allowed = commit.map_or(usize::MAX, |(_, commit_bytes)| {
-            GENTLE_BYTES.max(READ_BYTES_A_COMMIT_BYTE * commit_bytes)
-        });
-        let bytes = bytes.min(allowed);
-        let slots = (READ_SLOTS * bytes).div_ceil(allowed).max(1) as u32;
-        (self.pace.read_slots.acquire_many(slots).await.expect("it is never closed"), bytes)
+        commit.map_or(usize::MAX, |(_, bytes)| GENTLE_BYTES.max(READ_BYTES_A_COMMIT_BYTE * bytes))
+    }
+
+    /// Reads `range` within that allowance, or alone.
+    pub(super) async fn read_in_turn(
+        &self,
+        file: &R::File,
+        range: Range<Position>,
+    ) -> io::Result<Bytes> {
+        let bytes = range.end - range.start;
+        let slots = (READ_SLOTS * bytes).div_ceil(self.read_allowance()).clamp(1, READ_SLOTS);
+        let _turn = self.pace.read_slots.acquire_many(slots as u32).await;
+        file.read(range.start.0.into(), bytes).await
     }
 
     fn must_hurry(&self) -> bool {

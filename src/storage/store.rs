@@ -25,6 +25,9 @@ use super::space::Gauge;
 use crate::ids::{Offset, PartitionId, ShardId};
 use crate::runtime::{Runtime, Signal};
 
+/// Each has a file open, and may be loading or rebuilding an index.
+const CONCURRENT_READERS: usize = 8;
+
 #[derive(Clone, Copy, Debug)]
 pub struct StoreLimits {
     /// Commits wait while the tails hold more than this, or less with very many logs. A checkpoint
@@ -78,6 +81,7 @@ pub struct Store<R: Runtime> {
 
     pub(super) cache: RefCell<Cache>,
     pub(super) loads: RefCell<FxHashMap<(PartitionId, Offset), Load>>,
+    pub(super) readers: Semaphore,
     open_files: RefCell<OpenFiles<R::File>>,
 }
 
@@ -116,6 +120,7 @@ impl<R: Runtime> Store<R> {
             alignment_ended: Notify::new(),
             cache: RefCell::new(Cache::new(limits.cache_bytes)),
             loads: RefCell::default(),
+            readers: Semaphore::new(CONCURRENT_READERS),
             open_files: RefCell::new(LruCache::unbounded_with_hasher(FxBuildHasher)),
         })
     }

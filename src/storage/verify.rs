@@ -13,7 +13,7 @@ use super::store::Store;
 use super::window::Window;
 use crate::ids::{Offset, Position};
 use crate::record::{Batch, batches};
-use crate::runtime::{BLOCK_BYTES, DirectFile, Runtime};
+use crate::runtime::{BLOCK_BYTES, Runtime};
 
 pub const WALK_BYTES: usize = 1 << 20;
 
@@ -33,10 +33,11 @@ impl<R: Runtime> Store<R> {
         offset: Offset,
         mut place: Option<(Offset, Position)>,
         mut shape: u64,
-        bytes: usize,
+        mut bytes: usize,
     ) -> Result<Stretch, ReadError> {
         let generation = log.generation();
-        let (_turn, mut bytes) = self.turn_to_read(bytes).await;
+        let _slot = self.readers.acquire().await;
+        bytes = bytes.min(self.read_allowance());
         loop {
             ReadError::unless_readable(log)?;
             if log.generation() != generation {
@@ -59,7 +60,7 @@ impl<R: Runtime> Store<R> {
             };
             let Window { segment, start, end, interval_end, .. } = window;
             let read = match self.segment_file(log, segment, false).await {
-                Ok(file) => Ok(file.read(start.0.into(), end - start).await),
+                Ok(file) => Ok(self.read_in_turn(&file, start..end).await),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Err(error)),
                 Err(error) => Err(error),
             };

@@ -43,10 +43,10 @@ impl File {
         let open = async |flags| {
             let name = CString::new(path.as_os_str().as_bytes())?;
             let open = OpenAt::new(Fd(libc::AT_FDCWD), name.as_ptr()).flags(flags).mode(0o644);
-            // SAFETY: the name lies on the heap.
-            let (descriptor, _) = unsafe { ring.run(open.build(), name) }.await?;
             // SAFETY: the descriptor is new, and nothing else knows it.
-            io::Result::Ok(unsafe { fs::File::from_raw_fd(descriptor as i32) })
+            let own = |descriptor, _| unsafe { fs::File::from_raw_fd(descriptor as i32) };
+            // SAFETY: the name lies on the heap.
+            unsafe { ring.run(open.build(), name, own) }.await
         };
         let file = match open(flags | libc::O_DIRECT).await {
             // tmpfs has no direct I/O before Linux 6.6. A start refuses any other that lacks it.
@@ -78,8 +78,10 @@ impl DirectFile for File {
         // This makes a write and its flush one operation, and one FUA write where devices allow.
         let write = write.rw_flags(if flush == Flush::Yes { libc::RWF_DSYNC } else { 0 });
         // SAFETY: the blocks lie on the heap.
-        match unsafe { self.ring.run(write.build(), (self.file.clone(), blocks)) }.await {
-            Ok((written, _)) if written == bytes => Ok(()),
+        match unsafe { self.ring.run(write.build(), (self.file.clone(), blocks), |count, _| count) }
+            .await
+        {
+            Ok(written) if written == bytes => Ok(()),
             Ok(_) => Err(failed("write", &self.path, ErrorKind::StorageFull.into())),
             Err(error) => Err(failed("write", &self.path, error)),
         }
@@ -88,8 +90,8 @@ impl DirectFile for File {
     async fn flush(&self) -> io::Result<()> {
         let flush = Fsync::new(self.descriptor()).flags(FsyncFlags::DATASYNC).build();
         // SAFETY: it names no memory.
-        let outcome = unsafe { self.ring.run(flush, self.file.clone()) }.await;
-        outcome.map(drop).map_err(|error| failed("flush", &self.path, error))
+        let outcome = unsafe { self.ring.run(flush, self.file.clone(), |_, _| ()) }.await;
+        outcome.map_err(|error| failed("flush", &self.path, error))
     }
 
     fn volume(&self) -> Option<Volume> {
@@ -116,20 +118,22 @@ impl DirectFile for File {
         let mut blocks = Blocks::with_room(aligned);
         let read = Read::new(self.descriptor(), blocks.room().as_mut_ptr().cast(), aligned as u32);
         let read = read.offset(position - skipped as u64).build();
+        let finish = move |count, (_, blocks): (_, Blocks)| {
+            let (count, mut filled) = (count as usize, blocks.into_inner());
+            // SAFETY: the kernel has written that many bytes.
+            unsafe { filled.set_len(count) };
+            filled.freeze().slice(skipped.min(count)..(skipped + bytes).min(count))
+        };
         // SAFETY: the blocks lie on the heap, and have that much room.
-        let outcome = unsafe { self.ring.run(read, (self.file.clone(), blocks)) }.await;
-        let (count, (_, blocks)) = outcome.map_err(|error| failed("read", &self.path, error))?;
-        let (count, mut filled) = (count as usize, blocks.into_inner());
-        // SAFETY: the kernel has written that many bytes.
-        unsafe { filled.set_len(count) };
-        Ok(filled.freeze().slice(skipped.min(count)..(skipped + bytes).min(count)))
+        let outcome = unsafe { self.ring.run(read, (self.file.clone(), blocks), finish) }.await;
+        outcome.map_err(|error| failed("read", &self.path, error))
     }
 
     async fn allocate(&self, size: u64) -> io::Result<()> {
         let allocate = Fallocate::new(self.descriptor(), size).build();
         // SAFETY: it names no memory.
-        let outcome = unsafe { self.ring.run(allocate, self.file.clone()) }.await;
-        outcome.map(drop).map_err(|error| failed("extend", &self.path, error))
+        let outcome = unsafe { self.ring.run(allocate, self.file.clone(), |_, _| ()) }.await;
+        outcome.map_err(|error| failed("extend", &self.path, error))
     }
 
     async fn truncate(&self, size: u64) -> io::Result<()> {

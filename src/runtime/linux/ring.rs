@@ -42,25 +42,32 @@ impl Ring {
         })
     }
 
-    /// Returns the operation's result, and `held`. Dropping the future does not call it off.
+    /// Returns what `finish` makes of the operation's result and of `held`. Dropping the future calls
+    /// off neither the operation nor `finish`.
     ///
     /// # Safety
     ///
     /// The memory and the descriptor that `operation` names must stay valid for as long as `held`
     /// lives, wherever that is moved.
-    pub async unsafe fn run<T: 'static>(&self, operation: Entry, held: T) -> io::Result<(u32, T)> {
+    pub async unsafe fn run<H: 'static, T: 'static>(
+        &self,
+        operation: Entry,
+        held: H,
+        finish: impl FnOnce(u32, H) -> T + 'static,
+    ) -> io::Result<T> {
         self.places.acquire().await.expect("it is never closed").forget();
         let (done, outcome) = oneshot::channel();
-        let completion = Box::new(move |result| _ = done.send((result, held)));
+        let completion = Box::new(move |result: i32| {
+            let count = u32::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
+            let _ = done.send(count.map(|count| finish(count, held)));
+        });
         let key = self.in_flight.borrow_mut().insert(completion);
         // SAFETY: `held` lives until the completion has come, since a ring with operations in flight
         // is never dropped: its thread serves until the process ends.
         unsafe { self.queues.borrow_mut().submission().push(&operation.user_data(key as u64)) }
             .expect("it has a place");
         self.queued.raise();
-        let (result, held) = outcome.await.expect("every operation completes");
-        let count = u32::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))?;
-        Ok((count, held))
+        outcome.await.expect("every operation completes")
     }
 
     /// Submits in one call what the tasks before it have queued, and hands out the results.

@@ -33,12 +33,16 @@ static QUEUE: LazyLock<SyncSender<(File, u64)>> = LazyLock::new(|| {
 pub fn after(path: &Path, unlink: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     let is_large = |it: fs::Metadata| it.is_file() && it.len() > LEAST_STEP_BYTES;
     let is_worthwhile = fs::symlink_metadata(path).is_ok_and(is_large);
-    let file = is_worthwhile.then(|| File::options().write(true).open(path).ok()).flatten();
+    let open =
+        || Some((File::options().write(true).open(path).ok()?, File::open(path.parent()?).ok()?));
+    let opened = is_worthwhile.then(open).flatten();
     unlink()?;
     // A backup may have another link to it.
-    if let Some(file) = file
+    if let Some((file, directory)) = opened
         && let Some(size) = file.metadata().ok().filter(|it| it.nlink() == 0).map(|it| it.len())
     {
+        // Or a power cut could give the name back to a shortened file.
+        directory.sync_all()?;
         BACKLOG_BYTES.fetch_add(size, Relaxed);
         let _ = QUEUE.send((file, size));
     }
