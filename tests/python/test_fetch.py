@@ -194,6 +194,41 @@ def test_a_session_forgets_and_adds_partitions(client, topic):
     assert counts(session.fetch({0: 0, 1: 1})) == {0: 1}
 
 
+def test_a_partition_that_has_rested_is_served_again_and_again(broker, client, topic):
+    session = Session(client, topic, 5)
+    for offset in range(3):
+        assert counts(session.fetch({3: offset})) == counts(session.fetch()) == {}
+        session.send(min_bytes=2 * len(KILOBYTE), max_wait_ms=FOR_EVER_MS)
+        with Connection(broker) as producer:
+            producer.append(topic, batch(KILOBYTE * 2), 3)
+        assert counts(client.receive()) == {3: 1}
+
+
+def test_a_resting_partition_reports_its_new_start_and_its_deletion(client, topic):
+    session = Session(client, topic, 2)
+    client.append(topic, batch(b"a", b"b"), 1)
+    session.fetch({1: 2})
+    assert counts(session.fetch()) == {}
+    doomed = [dict(name=topic, partitions=[dict(partition_index=1, offset=1)])]
+    client.ask("DeleteRecords", 2, topics=doomed, timeout_ms=30_000)
+    assert {index: it.log_start_offset for index, it in fetched(session.fetch()).items()} == {1: 1}
+    client.delete(name=topic)
+    errors = [it.error_code for it in fetched(session.fetch()).values()]
+    assert errors == [Error.UNKNOWN_TOPIC_OR_PARTITION] * 2
+
+
+@pytest.mark.parametrize("forgotten", [[0], [0, 1, 2]], ids=["few", "most"])
+def test_a_forgotten_partition_is_silent_until_it_is_added_again(client, topic, forgotten):
+    session = Session(client, topic, 4)
+    assert not counts(
+        session.fetch(forgotten_topics_data=[dict(topic=topic, partitions=forgotten)])
+    )
+    for partition in (0, 3):
+        client.append(topic, batch(b"a"), partition)
+    assert counts(session.fetch()) == {3: 1}
+    assert counts(session.fetch({0: 0, 3: 1})) == {0: 1}
+
+
 def test_a_wrong_session_or_epoch_is_refused(client, topic):
     session = Session(client, topic, 1)
     assert session.fetch(session_epoch=5).error_code == Error.INVALID_FETCH_SESSION_EPOCH

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use corelog::ids::{BrokerId, PartitionId};
+use corelog::ids::{BrokerId, Offset, PartitionId};
 use corelog::record::{Record, batches};
 use corelog::storage::layout::{LOG, partition_directory};
 
@@ -105,6 +105,14 @@ fn intact_end(log: &[u8]) -> &[u8] {
     while next < padding {
         from = next + 1;
         next = from + intact_bytes(&log[from..]);
+    }
+    // No checksum covers an offset, but one that is too high has the next batch go back.
+    let (mut position, mut end) = (from, Offset(0));
+    for batch in batches(&log[from..next]) {
+        if batch.header().base_offset() < end {
+            from = position;
+        }
+        (position, end) = (position + batch.bytes().len(), batch.header().next_offset());
     }
     &log[from..]
 }

@@ -3,8 +3,13 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::time::Duration;
 
-use super::fixture::{Fixture, LARGE_BYTES, LARGE_SEGMENT_BYTES, SMALL_BYTES};
+use corelog::record::batches;
+use corelog::storage::layout::LOG;
+use futures_util::future::join_all;
+
+use super::fixture::{Fixture, LARGE_BYTES, LARGE_SEGMENT_BYTES, SMALL_BYTES, with_segments_of};
 use crate::broker::{DATA, MORE_DATA};
 use crate::machine::{Step, simulate};
 
@@ -160,4 +165,32 @@ fn nothing_builds_on_a_write_that_has_failed_during_a_checkpoint() {
         it.append(0, LARGE_BYTES).await.unwrap_err();
     };
     then_cut_power(chain, adopt_what_is_served);
+}
+
+#[test]
+fn a_large_append_during_a_checkpoint_of_many_logs_is_not_durable_behind_a_hole() {
+    const PARTITIONS: usize = 150;
+    with_segments_of(1 << 30, async |it| {
+        it.stop().await;
+        it.broker.set_shards(1);
+        it.start().await;
+        let topic = it.client().await.create_topic("wide", PARTITIONS, &[]).await.unwrap();
+        let [small, large] = [10 * SMALL_BYTES, LARGE_BYTES].map(|bytes| it.next_batch(0, bytes));
+        let append = async |index, batch| {
+            it.client().await.produce(&topic, index, batch).await.unwrap();
+        };
+        join_all((0..PARTITIONS).map(|index| append(index, &small))).await;
+        // The checkpoint has written the first log, and will flush it after all the others.
+        let first = format!("{DATA}/wide-0");
+        let has_begun = || it.disk.walk(DATA).iter().any(|path| path.starts_with(&first));
+        while !has_begun() || it.disk.find(&first, LOG).iter().all(|f| it.disk.read(f).is_empty()) {
+            it.world.sleep(Duration::from_millis(20)).await;
+        }
+        append(0, &large).await;
+        it.broker.cut_power();
+
+        it.start().await;
+        let fetched = it.client().await.fetch(&topic, 0, 0, 1 << 20).await.unwrap();
+        assert_eq!(batches(&fetched.records.unwrap()).count(), 2);
+    });
 }
