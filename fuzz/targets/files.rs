@@ -19,6 +19,7 @@ use super::wire::{BACKGROUND_WORK, WORLD_SEED, rehearse, single_node};
 use super::{Parts, Target, samples, take_mode};
 use crate::broker::{Broker, DATA};
 use crate::client::{Client, EARLIEST, LARGEST_TIMESTAMP, Outcome, TopicKey};
+use crate::machine::log::has_line_with;
 use crate::machine::{World, simulate};
 
 macro_rules! targets {
@@ -207,6 +208,10 @@ impl Kind {
     fn judge(self, served: &[u8], outcome: Outcome<()>, has_checkpoint: bool) {
         let records = |log| Vec::from_iter(batches(log).flat_map(|it| batch::contents(it.bytes())));
         let (served, written) = (records(served), records(&CRASHED.log));
+        // Only a checkpoint tells a gap from compaction's.
+        if self == Self::Segment && !has_checkpoint && has_line_with(&["WARN", "are missing"]) {
+            return;
+        }
         assert!(written.starts_with(&served), "what is served was never written");
         // Nothing tells a journal without its last writes from one that never had them.
         let may_be_short = match self {

@@ -72,6 +72,14 @@ impl<R: Runtime> Store<R> {
         if summary.holes.gaps_below > checkpointed.holes.gaps_below {
             // Only a lost checkpoint leaves gaps unknown, and tombstones may have been in them.
             summary.holes.purged_below = summary.holes.gaps_below;
+            if log.state.borrow().config.compaction.is_none() {
+                tracing::warn!(
+                    "{}: offsets below {} are missing, and no checkpoint tells why. Unless the \
+                     topic was once compacted or repaired, its segments are damaged",
+                    log.directory.display(),
+                    summary.holes.gaps_below
+                );
+            }
         }
         let active = summary.active();
         let file_size = size_of_file(&files, active.base);

@@ -261,6 +261,20 @@ fn a_corrupt_checkpoint_stops_the_start_and_a_missing_one_is_rebuilt() {
 }
 
 #[test]
+fn without_a_checkpoint_a_gap_is_reported_where_nothing_compacts() {
+    with_broker(async |it| {
+        it.fill(20).await;
+        it.stop().await;
+        remove_checkpoints(it);
+        it.disk.put(&it.segments(0)[1], &[]);
+        it.start().await;
+        it.assert_works(1).await;
+        assert!(has_line_with(&["WARN", "events-0", "offsets below 32 are missing"]));
+        assert!(!has_line_with(&["events-1", "are missing"]));
+    });
+}
+
+#[test]
 fn without_a_checkpoint_a_damaged_end_is_not_cut() {
     with_broker(async |it| {
         it.fill(10).await;
