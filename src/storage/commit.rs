@@ -146,10 +146,11 @@ impl<R: Runtime> Store<R> {
             let mut state = log.state.borrow_mut();
             let bytes = if state.bypassing { 0 } else { state.uncommitted_bytes };
             let (flushed, summary) = (state.flushed, &state.summary);
+            let may_follow_gap = Offset(0) < flushed && flushed <= summary.holes.gaps_below;
             let share = Share {
                 log: log.clone(),
                 generation: summary.generation,
-                after: (bytes > 0 && flushed < summary.holes.gaps_below).then_some(flushed),
+                after: (bytes > 0 && may_follow_gap).then_some(flushed),
                 bytes,
                 end: if bytes == 0 { flushed } else { summary.end },
             };

@@ -313,7 +313,8 @@ impl Log {
         self.observer().map_or(self.start_offset(), |observer| observer.high_watermark())
     }
 
-    pub(super) fn generation(&self) -> u32 {
+    /// Rises whenever the log is cut or begins anew.
+    pub fn generation(&self) -> u32 {
         self.state.borrow().summary.generation
     }
 

@@ -58,6 +58,7 @@ enum Role<R: Runtime> {
 pub struct ReplicaStatus {
     pub id: PartitionId,
     pub leads_in: Option<LeaderEpoch>,
+    pub generation: u32,
     pub watermark: Offset,
     pub start: Offset,
     pub flushed: Offset,
@@ -156,6 +157,7 @@ impl<R: Runtime> Shard<R> {
         let status = |partition: &Rc<Partition<R>>| ReplicaStatus {
             id: partition.log.id(),
             leads_in: partition.leads_in(),
+            generation: partition.log.generation(),
             watermark: partition.high_watermark(),
             start: partition.log.start_offset(),
             flushed: partition.log.flushed_offset(),

@@ -42,7 +42,7 @@ struct History {
     was_compacted: bool,
     had_retention: bool,
     /// The run, the flushed offset and the end with which each broker's replica was last seen.
-    last_seen: BTreeMap<BrokerId, (BrokerRun, Offset, Offset)>,
+    last_seen: BTreeMap<BrokerId, (BrokerRun, ReplicaStatus)>,
     /// Whom the controller has chosen for each epoch.
     elected: BTreeMap<LeaderEpoch, BrokerId>,
     /// The run that has led in each epoch, and where its log ended at first.
@@ -184,9 +184,13 @@ impl History {
 
     /// Returns whether the replica has been cut since it was last seen.
     fn track(&mut self, run: BrokerRun, replica: &ReplicaStatus, is_suspect: bool) -> bool {
-        let last = self.last_seen.insert(run.id, (run, replica.flushed, replica.end));
+        let last = self.last_seen.insert(run.id, (run, replica.clone()));
+        let is_renewed = last.as_ref().is_some_and(|(_, last)| {
+            replica.generation != last.generation && replica.start > last.start
+        });
+        let last = last.map(|(run, last)| (run, last.flushed, last.end));
         let (last_run, flushed, end) = last.unwrap_or((run, Offset(0), Offset(0)));
-        if is_suspect || replica.start > flushed || replica.flushed < flushed {
+        if is_suspect || is_renewed || replica.start > flushed || replica.flushed < flushed {
             self.fresh_start = self.fresh_start.max(replica.start);
         }
         last_run == run && replica.end < end

@@ -239,14 +239,19 @@ fn a_gap_wider_than_an_index_reaches_is_copied_and_recovered() {
 
 #[test]
 fn a_lost_write_is_not_taken_for_a_gap() {
-    with_pair(async |leader, replica| {
+    // Gaps may reach beyond the write, or just to its end.
+    [2, 1].map(Offset).into_iter().for_each(lose_a_write);
+}
+
+fn lose_a_write(gaps_below: Offset) {
+    with_pair(async move |leader, replica| {
         put(leader, &[1], Some(&vec![0; 200 << 10]));
         put(leader, &[2], Some(b"value"));
         // No checkpoint is to cover the write.
         let limits = StoreLimits { unwritten_bytes: 4 << 20, ..draw_limits(&replica.world) };
         replica.limits.set(Some(limits));
         let it = after_power_cut(replica).await;
-        it.align(Offset(0), Outline { gaps_below: Offset(2), ..leader.log.outline() }).await;
+        it.align(Offset(0), Outline { gaps_below, ..leader.log.outline() }).await;
         for _ in 0..2 {
             assert!(it.copy_from(leader, 1).await);
             it.flush().await;
